@@ -1,0 +1,33 @@
+"""What the harness can answer besides a proposal."""
+
+from typing import Any, Literal
+
+from .record import Record
+
+StopReason = Literal[
+    "validated", "search_ceiling", "trial_budget", "gpu_budget", "space_exhausted", "blocked"
+]
+
+
+class Stop(Record):
+    reason: StopReason
+    evidence: str
+
+
+class Wait(Record):
+    """Nothing is worth starting until a running trial ends."""
+
+
+class AskLlm(Record):
+    messages: list[dict[str, str]]
+    reply_schema: dict[str, Any]
+
+
+class LlmExchange(Record):
+    """One call to the LLM. It has a reply or an error."""
+
+    for_trial: int
+    """The id that the next trial would get."""
+    messages: list[dict[str, str]]
+    reply: str | None = None
+    error: str | None = None

@@ -1,0 +1,67 @@
+"""What is learnt about an engine, its model and its hardware."""
+
+from typing import Literal
+
+from ..devices import Device
+from ..record import Config, Record
+
+
+class ModelShape(Record):
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab_size: int
+    max_positions: int
+    parameters: int
+    active_parameters: int
+    """Those that one token passes through: fewer than `parameters` in a mixture of experts."""
+    weight_bytes: int
+    kv_bytes_per_token: int
+    """Over all layers and KV heads, at the model's own precision."""
+    experts: int = 0
+    experts_per_token: int = 0
+
+
+class EngineFacts(Record):
+    """Read on a node before any device is taken."""
+
+    version: str | None
+    model_fingerprint: str
+    """The hub commit, or a digest of the files."""
+    device: Device
+    """One of the devices that every trial of the study runs on."""
+    devices_per_node: int
+    cpus: int
+    vocab_size: int
+    shape: ModelShape | None = None
+    flags: list[str] | None = None
+    """Those that the installed program takes, without dashes. None where it cannot be asked."""
+    defaults: Config = {}
+    """Defaults that the installed program states."""
+
+
+class EngineInfo(Record):
+    """Read from a launch that became healthy."""
+
+    version: str | None = None
+    launch_s: float
+    kv_cache_tokens: int | None = None
+    effective: Config = {}
+    """Values that the engine chose for itself."""
+    log_path: str | None = None
+    warnings: list[str] = []
+
+
+FailureKind = Literal["flag", "config", "memory", "access", "node", "timeout", "crash", "hang"]
+
+
+class Failure(Record):
+    """`node` is the one kind that is not the config's fault, and the one that is tried again."""
+
+    kind: FailureKind
+    phase: Literal["launch", "probe"]
+    message: str
+    log_lines: list[str] = []
+    log_path: str | None = None

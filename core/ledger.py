@@ -1,0 +1,77 @@
+"""The ledger's interface: one append-only stream of events per study or bench job."""
+
+from typing import Any, Literal, Protocol
+
+from .errors import FleettuneError
+from .record import Record
+
+FORMAT_VERSION = 1
+
+RunKind = Literal["study", "bench"]
+RunState = Literal["queued", "running", "interrupted", "done", "failed", "cancelled"]
+
+
+class Fenced(FleettuneError):
+    """Another driver has taken the run, so this one may write no more."""
+
+
+class RunHeld(FleettuneError):
+    """A live driver holds the run."""
+
+
+class Entry(Record):
+    seq: int
+    """From 1, with no gaps."""
+    at: float
+    """Unix time."""
+    event: dict[str, Any]
+
+
+class RunSummary(Record):
+    name: str
+    kind: RunKind
+    state: RunState
+    """As last written, except that an unfinished run whose driver is gone is `interrupted`."""
+    created_at: float
+    updated_at: float
+    details: dict[str, Any] = {}
+
+
+class Writer(Protocol):
+    """One driver's hold on a run. It keeps its lease alive until it is closed."""
+
+    @property
+    def name(self) -> str: ...
+
+    def append(
+        self, event: dict[str, Any], state: RunState, details: dict[str, Any], rows: bytes | None = None
+    ) -> Entry:
+        """Stores an event, its rows and the run's summary, all or none, exactly once. Raises Fenced."""
+
+    def cancel_requested(self) -> bool:
+        """Cheap enough to call several times a second."""
+
+    def close(self) -> None: ...
+
+
+class Ledger(Protocol):
+    def create(self, kind: RunKind, name: str) -> Writer:
+        """Starts a run. A name that is taken gets a number: `chat`, `chat-2`, `chat-3`."""
+
+    def reopen(self, name: str) -> Writer:
+        """Takes over a run whose driver is gone, and fences that driver. Raises RunHeld."""
+
+    def entries(self, name: str, after_seq: int = 0) -> list[Entry]: ...
+
+    def rows(self, name: str, seq: int) -> bytes | None: ...
+
+    def summary(self, name: str) -> RunSummary:
+        """Raises InputError, with the nearest name, where there is no such run."""
+
+    def summaries(self, kind: RunKind | None = None) -> list[RunSummary]:
+        """Oldest first."""
+
+    def request_cancel(self, name: str) -> None: ...
+
+    def delete(self, name: str) -> None:
+        """Raises RunHeld."""

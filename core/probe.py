@@ -1,0 +1,77 @@
+"""A probe: one open-loop replay at one load."""
+
+from typing import Literal
+
+from .record import Record
+from .spec import AfterStop, Axis
+
+Verdict = Literal["feasible", "infeasible", "undecided", "void"]
+MissReason = Literal["ttft", "tpot", "e2e", "error", "cut_stream", "short_output", "timeout", "client_fault"]
+
+
+class ProbePlan(Record):
+    load: float
+    axis: Axis = "sample"
+    traffic: Literal["search", "reserved"] = "search"
+    seed: int = 0
+    """Picks the sessions. One seed gives nested samples from load to load."""
+    salt: int = 0
+    """Changes every prompt's tokens and nothing else."""
+    min_requests: int = 1
+    max_duration_s: float = 600
+    stop: Literal["never", "certain"] = "certain"
+    """`certain` stops the probe as soon as it cannot pass."""
+    after_stop: AfterStop = "drain"
+
+
+class Percentiles(Record):
+    p50: float
+    p95: float
+    p99: float
+
+
+class EngineMetrics(Record):
+    """What the engine said of itself during one probe. None is a figure that it does not give."""
+
+    queue_ms: float | None = None
+    """Mean per request, as are the next two."""
+    prefill_ms: float | None = None
+    decode_ms: float | None = None
+    waiting_mean: float | None = None
+    waiting_max: float | None = None
+    running_max: float | None = None
+    """Of the busiest replica."""
+    preemptions: int | None = None
+    kv_use_max: float | None = None
+    """0 to 1, as is the next."""
+    prefix_hit_rate: float | None = None
+
+
+class Probe(Record):
+    plan: ProbePlan
+    trace_hash: str
+    verdict: Verdict
+    feasible: bool
+    reason: str
+    request_rate: float
+    """Offered: scheduled requests over the scheduled time."""
+    duration_s: float
+    scheduled: int
+    requests: int
+    """Those that were sent."""
+    failed: int
+    """Those that did not complete whole."""
+    pass_rate: float | None
+    miss_reasons: dict[MissReason, int] = {}
+    """A request can miss for several reasons."""
+    ttft_ms: Percentiles | None = None
+    tpot_ms: Percentiles | None = None
+    e2e_ms: Percentiles | None = None
+    lag_ms: Percentiles | None = None
+    backlog_growing: bool = False
+    cut_short: bool = False
+    shortfall_tokens: int = 0
+    errors: dict[str, int] = {}
+    """The commonest messages, with their counts."""
+    warnings: list[str] = []
+    metrics: EngineMetrics | None = None

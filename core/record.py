@@ -1,0 +1,27 @@
+"""The two kinds of frozen model: what users write, and what fleettune stores."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+ConfigValue = bool | int | float | str
+Config = dict[str, ConfigValue]
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Spec(_Frozen):
+    """Written by a user, so an unknown key is a mistake."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class Record(_Frozen):
+    """Stored in the ledger. A field added later needs a default, so that older ledgers still open."""
+
+    model_config = ConfigDict(use_attribute_docstrings=False)

@@ -1,0 +1,100 @@
+"""A study as the user writes it."""
+
+import math
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from .engines.spec import EngineSpec
+from .record import Spec
+from .slo import Slo
+from .traces.spec import WorkloadSpec
+
+Axis = Literal["sample", "time"]
+AfterStop = Literal["drain", "cancel", "relaunch"]
+Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=100)]
+
+
+class Hardware(Spec):
+    gpu: str | None = None
+    """Part of the GPU's name, such as H100, or `cpu`. By default the cluster's most common GPU."""
+    min_memory_gib: PositiveFloat | None = None
+    max_gpus: int | None = Field(None, ge=1, le=1024)
+    """The most that one trial may hold. By default a whole node."""
+
+
+class Search(Spec):
+    axis: Axis = "sample"
+    """`sample` keeps a share of the sessions; `time` keeps every request and compresses time."""
+    tolerance: float = Field(0.05, ge=0.001, le=1)
+    """The search ends when the lowest failing load is within this share of the highest passing one."""
+    low: PositiveFloat | None = None
+    """The lowest load to try. Load 1.0 is the window as recorded."""
+    high: PositiveFloat | None = None
+    """The highest load to try. Without it the range grows by itself."""
+    min_requests: PositiveInt | None = None
+    """The fewest requests that decide a probe. By default enough for three misses at the pass rate."""
+    max_probe_s: PositiveFloat = 600
+    """A probe with too few requests is lengthened up to this."""
+    after_stop: AfterStop = "drain"
+    """What happens to requests in flight when a probe stops early."""
+    seed: int = Field(0, ge=0)
+    skip_baseline: bool = False
+    harness: bool = True
+    """False leaves every proposal to the LLM, unguided, for ablations."""
+    refine: bool = False
+    """Go on with local search after the harness would stop."""
+    parallel: int = Field(1, ge=1, le=64)
+    """Trials that may run at once."""
+    confirm_rounds: int = Field(3, ge=0, le=10)
+    """Times that winner and baseline are measured again. 0 leaves the winner unconfirmed."""
+
+    @model_validator(mode="after")
+    def _ranges(self) -> Self:
+        if self.low and self.high and self.low > self.high:
+            raise ValueError("low must not be above high")
+        if self.confirm_rounds == 1:
+            raise ValueError("confirm_rounds must be 0 or at least 2, since one round gives no interval")
+        return self
+
+
+class Budget(Spec):
+    trials: int = Field(12, ge=1, le=10_000)
+    gpu_minutes: PositiveFloat | None = None
+    """Devices held × time, confirmation included."""
+
+
+class Llm(Spec):
+    base_url: str = Field(pattern=r"^https?://")
+    model: str
+    api_key_env: str | None = None
+    """The name of the variable that holds the key."""
+    attempts: int = Field(3, ge=1, le=10)
+    """Replies to ask for before the deterministic proposer takes over."""
+    timeout_s: PositiveFloat = 120
+
+
+class Study(Spec):
+    name: Name = "study"
+    """The file's name by default."""
+    model: str = Field(min_length=1)
+    """Hub id, folder or GGUF file."""
+    engine: EngineSpec
+    hardware: Hardware = Hardware()
+    workload: WorkloadSpec
+    slo: Slo
+    search: Search = Search()
+    budget: Budget = Budget()
+    llm: Llm | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not (self.slo.ttft_ms or self.slo.tpot_ms or self.slo.e2e_ms):
+            raise ValueError("slo needs at least one of ttft_ms, tpot_ms and e2e_ms")
+        if not self.search.harness and self.llm is None:
+            raise ValueError("without the harness an LLM makes every proposal, so the study needs `llm`")
+        return self
+
+    @property
+    def min_requests(self) -> int:
+        return self.search.min_requests or math.ceil(round(3 / max(1 - self.slo.pass_rate, 0.001), 6))

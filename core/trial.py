@@ -1,0 +1,62 @@
+"""A trial: one launch of one config, and its probes."""
+
+from typing import Literal
+
+from .devices import Grant
+from .engines.facts import EngineInfo, Failure
+from .probe import Probe
+from .record import Config, Record
+
+Bottleneck = Literal["ttft_prefill", "decode_tpot", "admission_or_queueing", "launch_or_memory", "unknown"]
+TrialState = Literal["running", "done", "failed", "interrupted"]
+
+SearchEnd = Literal[
+    "resolved",  # bracketed to the tolerance
+    "ceiling",  # passed at the highest load allowed
+    "floor",  # no load passed
+    "outraced",  # failed at the rate that it had to beat; lower ones were not tried
+    "void",  # the client could not keep up
+    "budget",
+]
+
+
+class Diagnosis(Record):
+    bottleneck: Bottleneck
+    evidence: str
+
+
+class Proposal(Record):
+    config: Config
+    """Whole, in the engine's own flag names. A flag that is left out has its default."""
+    reason: str
+    proposer: str
+    family: str | None = None
+    parent: int | None = None
+    """The trial that it changes."""
+    expected_rate: float | None = None
+    """Requests per second over all its GPUs. The rate search starts here; it is never reported as a score."""
+    race: bool = False
+    """Probe first at the rate that it must beat, and drop it if it fails there."""
+
+
+class Trial(Proposal):
+    id: int
+    """From 1. A config that is run again after an interruption gets a new one."""
+    signature: str
+    gpus: int
+    is_baseline: bool = False
+    state: TrialState = "running"
+    probes: list[Probe] = []
+    passed_rate: float | None = None
+    """The highest offered rate that passed."""
+    failed_rate: float | None = None
+    """The lowest that failed."""
+    request_rate_per_gpu: float | None = None
+    """The score. Only a trial that is done has one."""
+    search_end: SearchEnd | None = None
+    bottleneck: Bottleneck | None = None
+    evidence: str | None = None
+    failure: Failure | None = None
+    engine: EngineInfo | None = None
+    grant: Grant | None = None
+    gpu_seconds: float = 0

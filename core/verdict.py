@@ -1,0 +1,150 @@
+"""Judging a probe. Real and simulated engines are stopped and judged by these same functions."""
+
+import math
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .outcomes import Outcomes, Playback, Status
+from .probe import EngineMetrics, MissReason, Percentiles, Probe, ProbePlan, Verdict
+from .slo import Slo
+
+Mask = NDArray[np.bool_]
+
+FAILURES: dict[MissReason, Status] = {
+    "error": Status.ERROR,
+    "cut_stream": Status.CUT_STREAM,
+    "short_output": Status.SHORT_OUTPUT,
+    "timeout": Status.TIMEOUT,
+    "client_fault": Status.CLIENT_FAULT,
+}
+BACKLOG_MIN_REQUESTS = 16
+BACKLOG_SLOPE = 0.02
+ERRORS_KEPT = 5
+
+
+def misses(outcomes: Outcomes, slo: Slo, now_s: float = 0) -> dict[MissReason, Mask]:
+    """The requests that have missed for each reason. An unfinished one counts once it is too late to pass."""
+    status = outcomes.status
+    running = status == Status.RUNNING
+    unfinished = running | (status == Status.CANCELLED) | (status == Status.TIMEOUT)
+    age_ms = np.where(running, (now_s - outcomes.at_s) * 1000, outcomes.e2e_ms)
+    ttft_ms = np.where(unfinished & np.isnan(outcomes.ttft_ms), age_ms, outcomes.ttft_ms)
+    gaps = np.where(outcomes.asked_tokens > 1, outcomes.asked_tokens - 1, np.nan)
+    tpot_ms = np.where(unfinished, (age_ms - outcomes.ttft_ms) / gaps, outcomes.tpot_ms)
+    return {
+        "ttft": ttft_ms > slo.ttft_limits_ms(outcomes.prompt_tokens),
+        "tpot": tpot_ms > (slo.tpot_ms or np.inf),
+        "e2e": age_ms > (slo.e2e_ms or np.inf),
+        **{reason: status == failure for reason, failure in FAILURES.items()},
+    }
+
+
+def any_miss(by_reason: dict[MissReason, Mask]) -> Mask:
+    return np.asarray(np.logical_or.reduce(list(by_reason.values())))
+
+
+def misses_allowed(requests: int, slo: Slo) -> int:
+    return math.floor(requests * (1 - slo.pass_rate) + 1e-9)
+
+
+def should_stop(plan: ProbePlan, slo: Slo, outcomes: Outcomes, now_s: float) -> bool:
+    """Whether a running probe should send no more."""
+    if plan.stop == "never":
+        return False
+    return int(any_miss(misses(outcomes, slo, now_s)).sum()) > misses_allowed(len(outcomes), slo)
+
+
+def backlog_growing(outcomes: Outcomes) -> bool:
+    """Whether the wait for a first token climbs through the whole probe.
+
+    The median must rise from each quarter of the requests to the next, by 2% of the time that passes
+    overall, and the last quarter's lower quartile must be above the first's upper one. A burst that
+    clears, or a few long prompts, does not do all three.
+    """
+    known = ~np.isnan(outcomes.ttft_ms)
+    if known.sum() < BACKLOG_MIN_REQUESTS:
+        return False
+    waits_s = np.array_split(outcomes.ttft_ms[known] / 1000, 4)
+    times_s = np.array_split(outcomes.at_s[known], 4)
+    medians = np.array([np.median(quarter) for quarter in waits_s])
+    elapsed_s = np.median(times_s[-1]) - np.median(times_s[0])
+    return bool(
+        np.all(np.diff(medians) > 0)
+        and 0 < BACKLOG_SLOPE * elapsed_s < medians[-1] - medians[0]
+        and np.percentile(waits_s[-1], 25) > np.percentile(waits_s[0], 75)
+    )
+
+
+def percentiles(values: NDArray[np.float64]) -> Percentiles | None:
+    known = values[~np.isnan(values)]
+    if not len(known):
+        return None
+    p50, p95, p99 = np.percentile(known, [50, 95, 99])
+    return Percentiles(p50=p50, p95=p95, p99=p99)
+
+
+def judge(
+    plan: ProbePlan,
+    slo: Slo,
+    playback: Playback,
+    *,
+    duration_s: float,
+    trace_hash: str,
+    metrics: EngineMetrics | None = None,
+) -> Probe:
+    """The record of a probe that has ended. `duration_s` is its schedule's."""
+    outcomes = playback.outcomes
+    status = outcomes.status
+    by_reason = misses(outcomes, slo)
+    missed = any_miss(by_reason)
+    sent = status != Status.UNSENT
+    # A request that we cancelled while it could still pass says nothing either way.
+    judged = int((sent & (missed | (status != Status.CANCELLED))).sum())
+    growing = backlog_growing(outcomes)
+    verdict, reason = _verdict(plan, slo, playback, int(missed.sum()), judged, growing)
+    shortfall = (outcomes.asked_tokens - outcomes.output_tokens)[status == Status.SHORT_OUTPUT]
+    return Probe(
+        plan=plan,
+        trace_hash=trace_hash,
+        verdict=verdict,
+        feasible=verdict == "feasible",
+        reason=reason,
+        request_rate=len(outcomes) / duration_s,
+        duration_s=duration_s,
+        scheduled=len(outcomes),
+        requests=int(sent.sum()),
+        failed=int((sent & (status != Status.COMPLETE)).sum()),
+        pass_rate=(judged - int(missed.sum())) / judged if judged else None,
+        miss_reasons={name: int(mask.sum()) for name, mask in by_reason.items() if mask.any()},
+        ttft_ms=percentiles(outcomes.ttft_ms),
+        tpot_ms=percentiles(outcomes.tpot_ms),
+        e2e_ms=percentiles(outcomes.e2e_ms[status == Status.COMPLETE]),
+        lag_ms=percentiles(outcomes.lag_ms),
+        backlog_growing=growing,
+        cut_short=playback.stopped_at_s is not None,
+        shortfall_tokens=int(shortfall.sum()),
+        errors=dict(Counter(outcomes.errors.values()).most_common(ERRORS_KEPT)),
+        warnings=list(playback.warnings),
+        metrics=metrics,
+    )
+
+
+def _verdict(
+    plan: ProbePlan, slo: Slo, playback: Playback, missed: int, judged: int, growing: bool
+) -> tuple[Verdict, str]:
+    scheduled = len(playback.outcomes)
+    if playback.client_fault:
+        return "void", playback.client_fault
+    if playback.stalled:
+        return "infeasible", "the engine stopped answering"
+    # A few requests can rule a load out, though they cannot show that it holds.
+    allowed = misses_allowed(max(scheduled, plan.min_requests), slo)
+    if missed > allowed:
+        return "infeasible", f"{missed} of {judged} requests missed, and {allowed} may"
+    if growing:
+        return "infeasible", "the backlog kept growing"
+    if judged < max(scheduled, plan.min_requests):
+        return "undecided", f"{judged} requests are too few: {max(scheduled, plan.min_requests)} are needed"
+    return "feasible", f"{judged - missed} of {judged} requests passed"

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+for name in ("RAY_ADDRESS", "FLEETTUNE_LEDGER"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLEETTUNE_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
