@@ -1,6 +1,22 @@
 """Devices, the nodes that have them, and grants of them."""
 
+import re
+
+from .errors import FleettuneError
 from .record import Record
+
+USER_ENV = "FLEETTUNE_USER_ENV"
+"""The variable in which a Ray node that we start keeps, as JSON, the variables that it had to change."""
+
+
+class DeviceBusy(FleettuneError):
+    """A device cannot be taken now."""
+
+    def __init__(self, message: str, uuid: str = "", locked: bool = False) -> None:
+        super().__init__(message)
+        self.uuid = uuid
+        self.locked = locked
+        """Another fleettune command has it and will let go. Otherwise a foreign process has."""
 
 
 class Device(Record):
@@ -17,6 +33,47 @@ class Device(Record):
     ecc: bool | None = None
     power_limit_w: float | None = None
     bandwidth_gb_s: float | None = None
+    links: dict[str, int] = {}
+    """The distance to each other GPU of the node, by UUID: 0 for NVLink, then 1 to 6 up the PCI tree."""
+
+    @property
+    def kind(self) -> str:
+        """Equal for devices that can stand in for each other."""
+        return f"{self.name} ({self.memory_gib:.0f} GiB)" if self.is_gpu and self.memory_gib else self.name
+
+    @property
+    def label(self) -> str:
+        return f"GPU {self.index} ({self.name})" if self.is_gpu else "the CPU"
+
+    def matches(self, gpu: str) -> bool:
+        if gpu.strip().lower() == "cpu":
+            return not self.is_gpu
+        return name_matches(gpu, self.name)
+
+
+def name_matches(part: str, name: str) -> bool:
+    """Whole words only, whatever the case and punctuation: L4 is not L40S, and rtx4090 is RTX 4090."""
+    wanted = "".join(re.findall(r"[a-z0-9]+", part.lower()))
+    words = re.findall(r"[a-z0-9]+", name.lower())
+    return any("".join(words[start:end]) == wanted for end in range(len(words) + 1) for start in range(end))
+
+
+class Telemetry(Record):
+    """What a GPU did during a run. A figure that the device does not offer is None."""
+
+    samples: int = 0
+    max_temperature_c: float | None = None
+    throttled: bool | None = None
+    """By heat, a hardware slowdown or the power brake. A power cap is normal under load and does not count."""
+    throttle_reasons: list[str] = []
+    mean_power_w: float | None = None
+    energy_j: float | None = None
+    peak_memory_gib: float | None = None
+    memory_growth_gib: float | None = None
+    """The peak, less what was in use when sampling began."""
+    mean_utilisation: float | None = None
+    """From 0 to 1."""
+    peak_utilisation: float | None = None
 
 
 class Node(Record):
@@ -24,6 +81,9 @@ class Node(Record):
     hostname: str
     cpus: int
     devices: list[Device]
+    """Its GPUs, or its CPU if it has none."""
+    cpu: Device | None = None
+    """Granted on a node with GPUs only to a request that names it."""
 
 
 class DeviceRequest(Record):
@@ -37,6 +97,10 @@ class DeviceRequest(Record):
     min_memory_gib: float | None = None
     uuid: str | None = None
     """This one device and no other."""
+    kind: str | None = None
+    """Exactly this `Device.kind`. Left out, an owner's first request settles it for the later ones."""
+    owner_limit: int | None = None
+    """The most devices that the owner may hold at once."""
 
 
 class Grant(Record):
@@ -45,3 +109,5 @@ class Grant(Record):
     devices: list[Device]
     shared_with: list[str] = []
     """The owners that held other devices of the node."""
+    cpus: int | None = None
+    """The devices' share of the node's cores, for engine and load generator."""

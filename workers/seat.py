@@ -1,0 +1,120 @@
+"""Devices held for one trial or benchmark, and the processes that run on them."""
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Self
+
+from ..core.devices import Device
+from ..core.devices import DeviceBusy as DeviceBusy
+from ..core.errors import FleettuneError
+from ..core.paths import home_dir
+from . import nvml
+from .device_lock import DeviceLock, is_next, leave_queue
+from .environment import user_environment
+from .inventory import usable_cpus
+from .occupancy import check_unoccupied
+from .supervised import Supervised
+
+
+class Seat:
+    def __init__(self, devices: Sequence[Device], cpus: int, locks: list[DeviceLock]) -> None:
+        self.devices = list(devices)
+        self.cpus = cpus
+        self.log_dir = home_dir() / "logs"
+        self.log_dir.mkdir(exist_ok=True)
+        self._gpus = [device for device in devices if device.is_gpu and not device.logical]
+        self.warnings = [warning for gpu in self._gpus for warning in check_unoccupied(gpu)]
+        self._idle_bytes = nvml.used_bytes([gpu.uuid for gpu in self._gpus])
+        self._locks = locks
+        self._trees: list[Supervised] = []
+        self._guard = threading.Lock()
+        self._closed = False
+        self.stuck: dict[str, str] = {}
+        """After `close`: why a device did not come free, by UUID."""
+
+    @classmethod
+    def take(
+        cls,
+        devices: Sequence[Device],
+        holder: str,
+        cpus: int | None = None,
+        *,
+        waiting_since: float | None = None,
+    ) -> Self:
+        """All of the devices or none: raises DeviceBusy, naming who has one.
+
+        A caller that will keep trying gives `waiting_since`, and such callers are served oldest first.
+        """
+        turns = [(device, is_next(device, waiting_since)) for device in devices] if waiting_since else []
+        with ExitStack() as undo:
+            locks = []
+            for device in sorted(devices, key=lambda device: device.uuid):
+                locks.append(DeviceLock(device, holder))
+                undo.callback(locks[-1].release)
+            for device, ours in turns:
+                if not ours:
+                    message = f"{device.label} goes first to a command that has waited longer"
+                    raise DeviceBusy(message, device.uuid, locked=True)
+            for device, _ in turns:
+                leave_queue(device)
+            seat = cls(devices, cpus or usable_cpus(), locks)
+            undo.pop_all()
+        return seat
+
+    def spawn(
+        self,
+        argv: Sequence[str | Path],
+        *,
+        log_path: Path,
+        stdout_path: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stop_s: float = 20,
+    ) -> Supervised:
+        """Runs a command that sees these GPUs and no others. `env` adds to the user's environment."""
+        pinning = {
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in self._gpus),
+        }
+        with self._guard:
+            if self._closed:
+                raise FleettuneError("The devices have been released.")
+            tree = Supervised(
+                argv,
+                env={**user_environment(), **(env or {}), **pinning, **{k.mark: "1" for k in self._locks}},
+                log_path=log_path,
+                stdout_path=stdout_path,
+                stop_s=stop_s,
+                locks=[lock.descriptor for lock in self._locks],
+                idle_bytes=self._idle_bytes,
+            )
+            self._trees.append(tree)
+        return tree
+
+    def wait_until_free(self) -> dict[str, str]:
+        """Waits for the memory of stopped commands to come back. Returns why not, by UUID."""
+        return nvml.wait_until_free(self._idle_bytes)
+
+    def close(self) -> None:
+        with self._guard:
+            if self._closed:
+                return
+            self._closed = True
+            stopped = [False]
+            try:
+                stopped = [tree.stop() for tree in self._trees]
+                if not all(stopped):
+                    self.stuck = {device.uuid: "a process on it cannot be killed" for device in self.devices}
+                elif self._trees:
+                    self.stuck = self.wait_until_free()
+            finally:
+                for lock in self._locks:
+                    lock.release(clean=all(stopped))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
