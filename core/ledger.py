@@ -19,6 +19,17 @@ class RunHeld(FleettuneError):
     """A live driver holds the run."""
 
 
+class EventsLost(Fenced):
+    """The ledger no longer holds what this driver wrote, so more events would make a false history."""
+
+
+class LedgerRisk(Record):
+    """A setting of the server under which it can lose runs."""
+
+    problem: str
+    fix: str
+
+
 class Entry(Record):
     seq: int
     """From 1, with no gaps."""
@@ -49,12 +60,22 @@ class Writer(Protocol):
         """Stores an event, its rows and the run's summary, all or none, exactly once. Raises Fenced."""
 
     def cancel_requested(self) -> bool:
-        """Cheap enough to call several times a second."""
+        """Cheap enough to call several times a second. Also true once this writer has been fenced."""
 
     def close(self) -> None: ...
 
 
 class Ledger(Protocol):
+    @property
+    def is_embedded(self) -> bool:
+        """It runs only while commands on this host use it, so other hosts cannot count on it."""
+
+    @property
+    def location(self) -> str:
+        """Where it is, for messages. Never holds a password."""
+
+    def risks(self) -> list[LedgerRisk]: ...
+
     def create(self, kind: RunKind, name: str) -> Writer:
         """Starts a run. A name that is taken gets a number: `chat`, `chat-2`, `chat-3`."""
 

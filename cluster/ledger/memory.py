@@ -1,0 +1,140 @@
+"""A ledger in memory, for studies on a virtual clock. It keeps the same contract as the Redis one."""
+
+import itertools
+import json
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...core.ledger import Entry, LedgerRisk, RunHeld, RunKind, RunState, RunSummary, Writer
+from .rules import UNFINISHED, check_size, encode, fenced, no_such_run, shown_state
+
+
+@dataclass
+class _Run:
+    name: str
+    kind: RunKind
+    created_at: float
+    updated_at: float
+    state: RunState = "queued"
+    details: bytes = b"{}"
+    events: list[tuple[float, bytes]] = field(default_factory=list)
+    rows: dict[int, bytes] = field(default_factory=dict)
+    writer: Writer | None = None
+    leased: bool = False
+    cancel: bool = False
+
+    def entry(self, seq: int) -> Entry:
+        at, event = self.events[seq - 1]
+        return Entry(seq=seq, at=at, event=json.loads(event))
+
+    def summary(self) -> RunSummary:
+        return RunSummary(
+            name=self.name,
+            kind=self.kind,
+            state=shown_state(self.state, self.leased),
+            created_at=self.created_at,
+            updated_at=self.updated_at,
+            details=json.loads(self.details),
+        )
+
+
+class _MemoryWriter:
+    def __init__(self, run: _Run, clock: Callable[[], float], lock: threading.RLock) -> None:
+        self._run, self._clock, self._lock = run, clock, lock
+        run.writer, run.leased, run.cancel = self, True, False
+
+    @property
+    def name(self) -> str:
+        return self._run.name
+
+    def append(
+        self, event: dict[str, Any], state: RunState, details: dict[str, Any], rows: bytes | None = None
+    ) -> Entry:
+        run, event_json, details_json = self._run, encode(event), encode(details)
+        check_size(run.name, event_json, details_json, rows)
+        with self._lock:
+            if run.writer is not self:
+                raise fenced(run.name)
+            run.state, run.details, run.updated_at, run.leased = state, details_json, self._clock(), True
+            run.events.append((run.updated_at, event_json))
+            if rows is not None:
+                run.rows[len(run.events)] = rows
+            return run.entry(len(run.events))
+
+    def cancel_requested(self) -> bool:
+        return self._run.cancel or self._run.writer is not self
+
+    def close(self) -> None:
+        with self._lock:
+            if self._run.writer is self:
+                self._run.writer, self._run.leased = None, False
+
+
+class MemoryLedger:
+    is_embedded = True
+    location = "memory"
+
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        self._clock = clock
+        self._runs: dict[str, _Run] = {}
+        self._lock = threading.RLock()
+
+    def risks(self) -> list[LedgerRisk]:
+        return [LedgerRisk(problem="The ledger is in this process's memory.", fix="Use a Redis ledger.")]
+
+    def create(self, kind: RunKind, name: str) -> Writer:
+        with self._lock:
+            names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+            free, now = next(each for each in names if each not in self._runs), self._clock()
+            self._runs[free] = _Run(free, kind, now, now)
+            return _MemoryWriter(self._runs[free], self._clock, self._lock)
+
+    def reopen(self, name: str) -> Writer:
+        with self._lock:
+            return _MemoryWriter(self._unheld(name), self._clock, self._lock)
+
+    def entries(self, name: str, after_seq: int = 0) -> list[Entry]:
+        with self._lock:
+            run = self._run(name)
+            return [run.entry(seq) for seq in range(max(after_seq, 0) + 1, len(run.events) + 1)]
+
+    def rows(self, name: str, seq: int) -> bytes | None:
+        return self._run(name).rows.get(seq)
+
+    def summary(self, name: str) -> RunSummary:
+        with self._lock:
+            return self._run(name).summary()
+
+    def summaries(self, kind: RunKind | None = None) -> list[RunSummary]:
+        with self._lock:
+            return [run.summary() for run in self._runs.values() if kind in (None, run.kind)]
+
+    def request_cancel(self, name: str) -> None:
+        with self._lock:
+            run = self._run(name)
+            run.cancel = True
+            if not run.leased and run.state in UNFINISHED:
+                run.state, run.updated_at = "cancelled", self._clock()
+
+    def delete(self, name: str) -> None:
+        with self._lock:
+            self._unheld(name).writer = None
+            del self._runs[name]
+
+    def expire_lease(self, name: str) -> None:
+        """Acts out a driver that has died or been cut off."""
+        self._run(name).leased = False
+
+    def _run(self, name: str) -> _Run:
+        with self._lock:
+            if name not in self._runs:
+                raise no_such_run(name, self._runs)
+            return self._runs[name]
+
+    def _unheld(self, name: str) -> _Run:
+        if (run := self._run(name)).leased:
+            raise RunHeld(f"'{name}' is held by a driver in this process. Cancel it, or let it finish.")
+        return run

@@ -1,0 +1,182 @@
+"""The ledger on Redis or Valkey. Reads are here; every change is an operation of ledger.lua."""
+
+import json
+import logging
+import uuid
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from ...core.errors import FleettuneError, InputError
+from ...core.ledger import FORMAT_VERSION, Entry, LedgerRisk, RunHeld, RunKind, RunSummary, Writer
+from .holder import Holder, this_process
+from .link import INDEX_KEY, Link, run_keys
+from .risks import find_risks
+from .rules import UNFINISHED, check_version, no_such_run, shown_state
+from .writer import RedisWriter, Timing
+
+Result = TypeVar("Result")
+Fields = dict[bytes, bytes]
+
+_log = logging.getLogger(__name__)
+
+
+class RedisLedger:
+    def __init__(self, link: Link, timing: Timing, *, is_embedded: bool) -> None:
+        self.link = link
+        self.location = link.location
+        self.is_embedded = is_embedded
+        self._timing = timing
+        self._writers: WeakSet[RedisWriter] = WeakSet()
+
+    def risks(self) -> list[LedgerRisk]:
+        return self.read(find_risks)
+
+    def create(self, kind: RunKind, name: str) -> Writer:
+        token = uuid.uuid4().hex
+        given = self._change("create", name, *self._hold(token), FORMAT_VERSION, kind)
+        return self._writer(_text(given), token, 0)
+
+    def reopen(self, name: str) -> Writer:
+        token = uuid.uuid4().hex
+        seq = self._change("reopen", name, _dead_token(self.fields(name)), *self._hold(token))
+        return self._writer(name, token, seq)
+
+    def entries(self, name: str, after_seq: int = 0) -> list[Entry]:
+        stored = self.stored_entries(name, max(after_seq, 0) + 1, int(self.fields(name)[b"seq"]))
+        return [
+            Entry(seq=seq, at=float(each[b"at"]), event=json.loads(each[b"event"])) for seq, each in stored
+        ]
+
+    def rows(self, name: str, seq: int) -> bytes | None:
+        key, _, rows_key = run_keys(name)
+        rows: bytes | None
+        rows, held, written = self.read(
+            lambda client: client.pipeline().hget(rows_key, seq).hlen(rows_key).hget(key, "rows").execute()
+        )
+        if written is None:
+            raise no_such_run(name, self.names())
+        if held != int(written):
+            raise self.damaged(name)
+        return rows
+
+    def summary(self, name: str) -> RunSummary:
+        now, [fields] = self._fields_of([name])
+        return _summary(name, self._checked(name, fields), now)
+
+    def summaries(self, kind: RunKind | None = None) -> list[RunSummary]:
+        names, summaries = self.names(), []
+        now, all_fields = self._fields_of(names)
+        for name, fields in zip(names, all_fields, strict=True):
+            if not fields:  # Deleted since the names were read.
+                continue
+            if int(fields[b"version"]) > FORMAT_VERSION:
+                _log.warning("%r is left out: a newer fleettune wrote it. Upgrade to read it.", name)
+            elif kind in (None, fields[b"kind"].decode()):
+                summaries.append(_summary(name, fields, now))
+        return summaries
+
+    def request_cancel(self, name: str) -> None:
+        self._change("cancel", name, _dead_token(self.fields(name)), *UNFINISHED)
+        for writer in self._open_writers():
+            if writer.name == name:
+                writer.told_to_stop.set()
+
+    def delete(self, name: str) -> None:
+        self._change("delete", name, _dead_token(self.fields(name)))
+
+    def close(self) -> None:
+        for writer in self._open_writers():
+            writer.close()
+
+    def names(self) -> list[str]:
+        return [_text(name) for name in self.read(lambda client: client.zrange(INDEX_KEY, 0, -1))]
+
+    def fields(self, name: str) -> Fields:
+        """A run's summary and lease, as stored."""
+        return self._checked(name, self.read(lambda client: client.hgetall(run_keys(name)[0])))
+
+    def stored_entries(self, name: str, first_seq: int, last_seq: int) -> list[tuple[int, Fields]]:
+        if first_seq > last_seq:
+            return []
+        found = self.read(lambda client: client.xrange(run_keys(name)[1], first_seq, last_seq))
+        if len(found) != last_seq - first_seq + 1:
+            raise self.damaged(name)
+        check_version(f"'{name}'", max(int(fields[b"version"]) for _, fields in found))
+        return [(seq, fields) for seq, (_, fields) in enumerate(found, first_seq)]
+
+    def read(self, request: Callable[[Any], Result]) -> Result:
+        return self.link.call(request, self.patience_s)
+
+    @property
+    def patience_s(self) -> float:
+        """A driver's reads wait as long as its writes; a command that only looks gives up soon."""
+        return self._timing.outage_s if self._open_writers() else self._timing.reader_outage_s
+
+    def damaged(self, name: str) -> FleettuneError:
+        return FleettuneError(
+            f"Part of '{name}' is missing from the ledger at {self.location}. `fleettune doctor` says "
+            f"whether the server evicts keys. Remove the run with `fleettune ledger delete {name}`, "
+            "then load it from a dump if you have one."
+        )
+
+    def _open_writers(self) -> list[RedisWriter]:
+        return [writer for writer in self._writers.copy() if not writer.closed.is_set()]
+
+    def _fields_of(self, names: list[str]) -> tuple[float, list[Fields]]:
+        def request(client: Any) -> Any:
+            pipeline = client.pipeline(transaction=False).time()
+            for name in names:
+                pipeline.hgetall(run_keys(name)[0])
+            return pipeline.execute()
+
+        (seconds, microseconds), *all_fields = self.read(request)
+        return seconds + microseconds / 1e6, all_fields
+
+    def _checked(self, name: str, fields: Fields) -> Fields:
+        if not fields:
+            raise self._missing(name)
+        check_version(f"'{name}'", int(fields[b"version"]))
+        return fields
+
+    def _missing(self, name: str) -> InputError:
+        return no_such_run(name, (other for other in self.names() if other != name))
+
+    def _hold(self, token: str) -> tuple[str, str, float]:
+        return token, this_process().model_dump_json(), self._timing.lease_s
+
+    def _writer(self, name: str, token: str, seq: int) -> Writer:
+        self._writers.add(writer := RedisWriter(self.link, name, token, seq, self._timing))
+        return writer
+
+    def _change(self, operation: str, name: str, *arguments: str | float) -> Any:
+        status, value = self.link.change(operation, name, *arguments, patience_s=self._timing.outage_s)
+        if status == "missing":
+            raise self._missing(name)
+        if status == "damaged":
+            raise self.damaged(name)
+        if status == "held":
+            holder = Holder.model_validate_json(value)
+            raise RunHeld(
+                f"'{name}' is held by process {holder.pid} on {holder.host}. Stop it with `fleettune cancel "
+                f"{name}`. If that process is gone, try again in {self._timing.lease_s:g} s."
+            )
+        return value
+
+
+def _text(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
+
+
+def _dead_token(fields: Fields) -> str:
+    is_dead = b"holder" in fields and Holder.model_validate_json(fields[b"holder"]).is_known_dead()
+    return fields[b"token"].decode() if is_dead else ""
+
+
+def _summary(name: str, fields: Fields, now: float) -> RunSummary:
+    written = RunSummary.model_validate(
+        {field: fields[field.encode()].decode() for field in ("kind", "state", "created_at", "updated_at")}
+        | {"name": name, "details": json.loads(fields[b"details"])}
+    )
+    held = float(fields.get(b"lease_until", 0)) > now and not _dead_token(fields)
+    return written.replace(state=shown_state(written.state, held))
