@@ -2,9 +2,14 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, Tag
+from pydantic import Discriminator, Field, NonNegativeFloat, PositiveFloat, Tag
 
 from ..record import Spec
+
+MAX_TOKENS = 100_000_000
+"""In one prompt or one output."""
+Tokens = Annotated[int, Field(gt=0, le=MAX_TOKENS)]
+TimeUnit = Literal["s", "ms", "us", "ns"]
 
 
 class WindowSpec(Spec):
@@ -18,15 +23,15 @@ class SyntheticTrace(Spec):
 
     request_rate: PositiveFloat = 2.0
     duration_s: PositiveFloat = 240
-    prompt_tokens: PositiveInt = 1024
+    prompt_tokens: Tokens = 1024
     """The median."""
-    prompt_sigma: NonNegativeFloat = 0.6
-    output_tokens: PositiveInt = 128
+    prompt_sigma: float = Field(0.6, ge=0, le=10)
+    output_tokens: Tokens = 128
     """The median."""
-    output_sigma: NonNegativeFloat = 0.5
+    output_sigma: float = Field(0.5, ge=0, le=10)
     prefix_reuse: float = Field(0, ge=0, lt=1)
     """Roughly the share of prompt tokens that repeat an earlier prompt's start."""
-    interarrival_cv: NonNegativeFloat = 1.0
+    interarrival_cv: float = Field(1.0, ge=0, le=100)
     """0 is evenly spaced, 1 is Poisson, more is bursty."""
     seed: int = Field(0, ge=0)
 
@@ -43,19 +48,22 @@ class WorkloadSpec(Spec):
     """A trace file, or the settings of a synthetic one."""
     columns: dict[str, str] = {}
     """Our field names mapped to the file's columns, for formats that are not recognised."""
-    time_unit: Literal["s", "ms", "us", "ns"] | None = None
-    block_tokens: PositiveInt | None = None
+    time_unit: TimeUnit | None = None
+    """The unit of times that are numbers."""
+    date_format: str | None = None
+    """A strftime pattern, for dates that could be read in two ways."""
+    block_tokens: Tokens | None = None
     """Tokens per hash id."""
     tokenizer: str | None = None
     """Hub id or folder whose tokenizer measures a text log. The study's model by default."""
     request_rate: PositiveFloat | None = None
     """Requests per second to generate for a file that has no times."""
     window: WindowSpec | None = None
-    min_input_tokens: PositiveInt | None = None
-    max_input_tokens: PositiveInt | None = None
-    min_output_tokens: PositiveInt | None = None
-    max_output_tokens: PositiveInt | None = None
-    output_tokens: PositiveInt | None = None
+    min_input_tokens: Tokens | None = None
+    max_input_tokens: Tokens | None = None
+    min_output_tokens: Tokens | None = None
+    max_output_tokens: Tokens | None = None
+    output_tokens: Tokens | None = None
     """Replaces every request's output length."""
-    time_scale: PositiveFloat = 1.0
+    time_scale: float = Field(1.0, ge=1e-9, le=1e9)
     """Multiplies arrival times, so 0.1 replays ten times as fast."""

@@ -1,0 +1,75 @@
+"""What traffic is like: its lengths, its cache reuse and its arrivals."""
+
+import numpy as np
+
+from ..probe import Percentiles
+from ..record import Record
+from .ragged import Floats, Ints
+from .trace import Trace
+
+INSTANT_S = 1.0
+"""The time that requests which all arrive at once are taken to span."""
+_BURST_REQUESTS = 20
+
+
+class Profile(Record):
+    requests: int
+    duration_s: float
+    request_rate: float
+    prompt_tokens: Percentiles
+    output_tokens: Percentiles
+    mean_prompt_tokens: float
+    mean_output_tokens: float
+    longest_request_tokens: int
+    """Prompt and output together."""
+    tail_ratio: float
+    """The prompts' p95 over their p50."""
+    burst_ratio: float
+    """The peak rate over the mean. Even arrivals give 1, and Poisson ones about 1.5 to 2."""
+    interarrival_cv: float
+    prefix_reuse: float | None
+    """The share of prompt tokens in leading blocks that were seen before. None without hash ids."""
+    cold_prefix_reuse: float | None = None
+    """The same, leaving out what was seen only before the window."""
+    sessions: int | None = None
+
+
+def profile_of(trace: Trace, duration_s: float, primed_blocks: Ints | None = None) -> Profile:
+    prompts = _percentiles(trace.prompt_tokens)
+    gaps_s = np.diff(trace.at_s)
+    cold_reuse = _reuse(trace, 0)
+    return Profile(
+        requests=len(trace),
+        duration_s=duration_s,
+        request_rate=len(trace) / (duration_s or INSTANT_S),
+        prompt_tokens=prompts,
+        output_tokens=_percentiles(trace.output_tokens),
+        mean_prompt_tokens=trace.prompt_tokens.mean(),
+        mean_output_tokens=trace.output_tokens.mean(),
+        longest_request_tokens=int((trace.prompt_tokens + trace.output_tokens).max()),
+        tail_ratio=prompts.p95 / prompts.p50,
+        burst_ratio=_burst_ratio(trace.at_s, duration_s or INSTANT_S),
+        interarrival_cv=gaps_s.std() / gaps_s.mean() if gaps_s.any() else 0,
+        prefix_reuse=cold_reuse if primed_blocks is None else _reuse(trace, primed_blocks),
+        cold_prefix_reuse=cold_reuse,
+        sessions=int(np.count_nonzero(np.bincount(trace.sessions))),
+    )
+
+
+def _percentiles(tokens: Ints) -> Percentiles:
+    p50, p95, p99 = np.percentile(tokens, [50, 95, 99])
+    return Percentiles(p50=p50, p95=p95, p99=p99)
+
+
+def _reuse(trace: Trace, primed_blocks: Ints | int) -> float | None:
+    if not trace.block_tokens:
+        return None
+    return float(trace.reused_tokens(primed_blocks).sum() / trace.prompt_tokens.sum())
+
+
+def _burst_ratio(at_s: Floats, duration_s: float) -> float:
+    # In slow traffic any one request would be a burst by the second, so the span widens.
+    rate = len(at_s) / duration_s
+    span_s = min(max(1, _BURST_REQUESTS / rate), duration_s)
+    busiest = (np.searchsorted(at_s, at_s + span_s * (1 - 1e-9)) - np.arange(len(at_s))).max()
+    return max(1.0, float(busiest / span_s / rate))

@@ -1,0 +1,56 @@
+"""Turning picked rows into requests that share prefixes with each other and with no other probe."""
+
+import hashlib
+
+import numpy as np
+
+from ..probe import ProbePlan
+from ..schedule import Requests, Schedule
+from .blocks import mix
+from .ragged import Ids, Ints, Mask, offsets_of, ranges
+from .sampling import Picks
+from .window import Window
+
+
+def salted_schedule(window: Window, picks: Picks, plan: ProbePlan) -> Schedule:
+    trace, rows = window.trace, picks.rows
+    digest = hashlib.sha256(f"{plan.traffic} {plan.salt}".encode()).digest()
+    keys = mix(mix(picks.copies) ^ np.uint64(int.from_bytes(digest[:8])))
+    starts = trace.block_offsets[rows]
+    counts = trace.block_offsets[rows + 1] - starts
+    requests = Requests(
+        at_s=picks.at_s,
+        prompt_tokens=trace.prompt_tokens[rows],
+        output_tokens=trace.output_tokens[rows],
+        salts=mix(mix(keys) + rows.astype(np.uint64)),
+        block_ids=mix(trace.block_ids[ranges(starts, counts)] + np.repeat(keys, counts)),
+        block_offsets=offsets_of(counts),
+        block_tokens=trace.block_tokens or 16,
+    )
+    return Schedule(requests, picks.duration_s, _primers(requests, window.primed_blocks[rows]))
+
+
+def _primers(requests: Requests, primed_blocks: Ints) -> Requests | None:
+    """One request for each primed prefix that no longer one contains."""
+    rows = np.flatnonzero(primed_blocks)
+    if not len(rows):
+        return None
+    starts, counts = requests.block_offsets[rows], primed_blocks[rows]
+    tips, firsts = np.unique(requests.block_ids[starts + counts - 1], return_index=True)
+    inner = np.sort(requests.block_ids[ranges(starts[firsts], counts[firsts] - 1)])
+    kept = np.sort(firsts[~_among(tips, inner)])
+    rows, starts, counts = rows[kept], starts[kept], counts[kept]
+    return Requests(
+        at_s=np.zeros(len(rows)),
+        prompt_tokens=np.minimum(counts * requests.block_tokens, requests.prompt_tokens[rows]),
+        output_tokens=np.ones(len(rows), np.int64),
+        salts=mix(requests.salts[rows]),
+        block_ids=requests.block_ids[ranges(starts, counts)],
+        block_offsets=offsets_of(counts),
+        block_tokens=requests.block_tokens,
+    )
+
+
+def _among(ids: Ids, sorted_ids: Ids) -> Mask:
+    # Several times faster than np.isin at these sizes.
+    return np.asarray(np.searchsorted(sorted_ids, ids, side="right") > np.searchsorted(sorted_ids, ids))

@@ -1,0 +1,201 @@
+"""A study's traffic: a window to search on, others to confirm on, and the schedule of any probe."""
+
+import hashlib
+import io
+import json
+from dataclasses import dataclass, fields
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+
+from ..errors import InputError
+from ..probe import ProbePlan
+from ..schedule import Schedule
+from .profile import Profile
+from .salting import salted_schedule
+from .sampling import pick
+from .source import load_trace
+from .spec import WorkloadSpec
+from .stretches import WINDOW_S, Stretches, asked_stretch
+from .trace import Trace
+from .window import Stretch, Window, cut_window
+
+MAX_REQUESTS = 200_000
+"""In one schedule, as is the next."""
+MAX_BLOCKS = 30_000_000
+_MOST_RESERVED = 5
+_UNLIKE = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    profile: Profile
+    """Of the search window."""
+    trace_hash: str
+    notes: list[str]
+    search: Window
+    reserved: tuple[Window, ...]
+    """A plan's seed picks among them, so that rounds of confirmation see different traffic."""
+    window_asked: bool
+    """The user chose the window, so no cap on a probe's length cuts it."""
+
+    @property
+    def held_out(self) -> bool:
+        """Whether the reserved traffic is distinct from the search window."""
+        return bool(self.reserved)
+
+    @property
+    def rate_at_load_one(self) -> float:
+        """Requests per second. Reserved traffic is scaled to it, so that a load means one rate on both."""
+        return self.search.request_rate
+
+    @property
+    def longest_request_tokens(self) -> int:
+        return max(int((w.trace.prompt_tokens + w.trace.output_tokens).max()) for w in self._windows)
+
+    @property
+    def max_load(self) -> float:
+        """The highest load whose schedule stays within the limits, on either axis."""
+        return self._max_requests / (self.rate_at_load_one * self._sample_lap_s(np.inf))
+
+    def min_load(self, min_requests: int, max_duration_s: float) -> float:
+        """About the lowest load at which a probe can be lengthened to `min_requests`."""
+        return min_requests / (self.rate_at_load_one * self._limit_s(max_duration_s))
+
+    def longer_than(self, tokens: int) -> int:
+        """How many requests, search and reserved, have more tokens in prompt and output together."""
+        return sum(int((w.trace.prompt_tokens + w.trace.output_tokens > tokens).sum()) for w in self._windows)
+
+    def schedule(self, plan: ProbePlan) -> Schedule:
+        if not plan.load > 0:
+            raise InputError(f"A load must be above 0, not {plan.load:g}.")
+        held_out = plan.traffic == "reserved" and self.held_out
+        window = self.reserved[plan.seed % len(self.reserved)] if held_out else self.search
+        rate = plan.load * self.rate_at_load_one
+        limit_s = self._limit_s(plan.max_duration_s)
+        if plan.axis == "time":
+            lap_s = window.duration_s / plan.load * (window.request_rate / self.rate_at_load_one)
+        else:
+            lap_s = self._sample_lap_s(limit_s)
+        needed = max(rate * lap_s, min(plan.min_requests, rate * limit_s))
+        if round(needed) > self._max_requests:
+            raise InputError(
+                f"Load {plan.load:g} needs {needed:,.0f} requests, and a probe of this trace holds at most "
+                f"{self._max_requests:,}. Use a lower load, a shorter window or fewer `min_requests`."
+            )
+        return salted_schedule(window, pick(window, plan, rate=rate, lap_s=lap_s, limit_s=limit_s), plan)
+
+    def to_bytes(self) -> bytes:
+        arrays: dict[str, Any] = {}
+        for number, window in enumerate(self._windows):
+            parts = vars(window.trace) | {"duration_s": window.duration_s, "primed": window.primed_blocks}
+            arrays |= {f"{number}.{part}": value for part, value in parts.items()}
+        header = {name: getattr(self, name) for name in ("trace_hash", "notes", "window_asked")}
+        header |= {"profile": self.profile.model_dump(), "windows": len(self._windows)}
+        buffer = io.BytesIO()
+        np.savez_compressed(buffer, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+        return buffer.getvalue()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        with np.load(io.BytesIO(data)) as arrays:
+
+            def window(number: int) -> Window:
+                parts = {field.name: arrays[f"{number}.{field.name}"] for field in fields(Trace)}
+                trace = Trace(**parts | {"block_tokens": int(parts["block_tokens"])})
+                return Window(trace, float(arrays[f"{number}.duration_s"]), arrays[f"{number}.primed"])
+
+            header = json.loads(arrays["header"].tobytes())
+            header["profile"] = Profile.model_validate(header["profile"])
+            search, *reserved = map(window, range(header.pop("windows")))
+            return cls(search=search, reserved=tuple(reserved), **header)
+
+    @property
+    def _windows(self) -> list[Window]:
+        return [self.search, *self.reserved]
+
+    @property
+    def _max_requests(self) -> int:
+        blocks_each = max(len(w.trace.block_ids) / len(w.trace) for w in self._windows)
+        return min(MAX_REQUESTS, int(MAX_BLOCKS / max(blocks_each, 1)))
+
+    def _limit_s(self, max_duration_s: float) -> float:
+        return max(max_duration_s, self.search.duration_s if self.window_asked else 0)
+
+    def _sample_lap_s(self, limit_s: float) -> float:
+        """A window longer than this is folded onto itself, and sampled more thinly to keep its rate."""
+        duration_s = self.search.duration_s
+        return min(duration_s if self.window_asked or duration_s <= 2 * WINDOW_S else WINDOW_S, limit_s)
+
+
+def load_workload(spec: WorkloadSpec, model: str | None, *, reserve: bool = True) -> Workload:
+    """Reads the trace and chooses its windows. `model` names the tokenizer of a text log."""
+    trace, notes = load_trace(spec, model)
+    stretches = Stretches(trace)
+    stretch = (
+        asked_stretch(trace, spec.window, spec.time_scale) if spec.window else stretches.representative()
+    )
+    if (requests := stretch.end - stretch.first) > MAX_REQUESTS:
+        raise InputError(
+            f"The window holds {requests:,} requests, and a probe at most {MAX_REQUESTS:,}. "
+            "Give a shorter `window`."
+        )
+    search, profile = cut_window(trace, stretch)
+    chosen = "" if spec.window or requests == len(trace) else ", chosen as most like the whole trace"
+    notes += [f"Window: {_describe(stretch, spec)}{chosen}.", *_cautions(search, spec)]
+    reserved: list[Window] = []
+    for twin in islice(stretches.twins(stretch), _MOST_RESERVED if reserve else 0):
+        window, twin_profile = cut_window(trace, twin)
+        differences = _differences(profile, twin_profile)
+        if differences and reserved:
+            break
+        reserved.append(window)
+        notes += differences
+    if reserved:
+        notes.append(
+            f"Reserved for confirmation: {sum(len(window.trace) for window in reserved):,} other requests, "
+            f"in {len(reserved)} {'stretch' if len(reserved) == 1 else 'stretches'} of the same length."
+        )
+    elif reserve:
+        notes.append("The trace is too short to set traffic aside, so confirmation reuses the window.")
+    return Workload(profile, _hash(trace, stretch), notes, search, tuple(reserved), spec.window is not None)
+
+
+def _describe(stretch: Stretch, spec: WorkloadSpec) -> str:
+    duration_s, start_s = stretch.duration_s / spec.time_scale, stretch.start_s / spec.time_scale
+    return f"{stretch.end - stretch.first:,} requests in {duration_s:.1f} s from {start_s:.1f} s"
+
+
+def _cautions(window: Window, spec: WorkloadSpec) -> list[str]:
+    notes = []
+    if not spec.window and window.duration_s > 2 * WINDOW_S:
+        notes.append(
+            f"The window is sparse, so each sample is drawn from all of it and played in {WINDOW_S:g} s."
+        )
+    largest = int(np.bincount(window.trace.sessions).max())
+    if largest > max(len(window.trace) / 4, 10):
+        notes.append(
+            f"One session holds {largest:,} of the window's requests, so samples will be uneven. "
+            "The `time` axis suits this trace better."
+        )
+    return notes
+
+
+def _differences(search: Profile, reserved: Profile) -> list[str]:
+    ratios = {
+        "prompts": reserved.mean_prompt_tokens / search.mean_prompt_tokens,
+        "outputs": reserved.mean_output_tokens / search.mean_output_tokens,
+    }
+    return [
+        f"The reserved {name} are {ratio:.2f}× as long as the window's, so confirmed rates will differ."
+        for name, ratio in ratios.items()
+        if abs(ratio - 1) > _UNLIKE
+    ]
+
+
+def _hash(trace: Trace, stretch: Stretch) -> str:
+    digest = hashlib.sha256(f"{stretch.first} {stretch.end} {stretch.duration_s:.6f}".encode())
+    for column in vars(trace).values():
+        digest.update(np.ascontiguousarray(column).data)
+    return digest.hexdigest()[:16]
