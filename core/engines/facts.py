@@ -22,6 +22,8 @@ class ModelShape(Record):
     """Over all layers and KV heads, at the model's own precision."""
     experts: int = 0
     experts_per_token: int = 0
+    sliding_layers: int = 0
+    """Those that cache only a window of recent tokens."""
 
 
 class EngineFacts(Record):
@@ -40,6 +42,12 @@ class EngineFacts(Record):
     """Those that the installed program takes, without dashes. None where it cannot be asked."""
     defaults: Config = {}
     """Defaults that the installed program states."""
+    program: list[str] | None = None
+    """How the engine is started on that node."""
+    model_path: str | None = None
+    """The file or folder that the engine loads, unless it takes the hub id itself."""
+    revision: str | None = None
+    """The hub commit that every trial loads."""
 
 
 class EngineInfo(Record):

@@ -1,0 +1,37 @@
+"""Any OpenAI-compatible server, started from the user's own command line."""
+
+from ..record import Config, ConfigValue
+from .description import Description
+from .refusals import OURS
+
+_USUAL_PORT = 8000
+
+
+class Command(Description):
+    def entry(self, flag: str, value: ConfigValue) -> tuple[str, ConfigValue]:
+        """The server's spelling is unknown, so names and values stay as typed, a single dash included."""
+        return flag.strip().removeprefix("--"), value
+
+    def argv(self, config: Config) -> list[str]:
+        return self.serving_argv(config, "", _USUAL_PORT, self.study.model)
+
+    def serving_argv(self, config: Config, host: str, port: int, name: str) -> list[str]:
+        words = [
+            word.replace("{port}", str(port)).replace("{served_name}", name)
+            for word in self.study.engine.argv
+        ]
+        for flag, value in config.items():
+            if value is not False:
+                words.append(flag if flag.startswith("-") else f"--{flag}")
+                words += [] if value is True else [str(value)]
+        return words
+
+    def why_refused(self, flag: str) -> str | None:
+        argv, spellings = self.study.engine.argv, (flag, f"--{flag}")
+        for word, following in zip(argv, [*argv[1:], ""], strict=True):
+            name, _, value = word.partition("=")
+            if name in spellings and any(
+                ours in (value or following) for ours in ("{port}", "{served_name}")
+            ):
+                return OURS
+        return None

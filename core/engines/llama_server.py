@@ -1,0 +1,218 @@
+"""llama.cpp's server."""
+
+import math
+from collections.abc import Iterator
+
+from ..record import Config, ConfigValue
+from .description import GIB, Bounds, Description, Ladders, count, doublings
+from .failures import COMMON_FAILURES
+from .metrics import MetricNames
+from .refusals import OURS, SECRET, THE_MODEL
+
+_CONTEXT = "ctx-size"
+_AUTOMATIC_SLOTS = 4
+"""With `parallel` left automatic the server has this many, and they share one context."""
+_CONTEXT_STEP = 256
+"""The server rounds each slot's context to this."""
+_CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32}
+_SMALLEST_CACHE_BYTES = 18 / 32
+
+
+class LlamaServer(Description):
+    program = ("llama-server",)
+    aliases = {
+        "np": "parallel",
+        "c": _CONTEXT,
+        "b": "batch-size",
+        "ub": "ubatch-size",
+        "t": "threads",
+        "tb": "threads-batch",
+        "fa": "flash-attn",
+        "ctk": "cache-type-k",
+        "ctv": "cache-type-v",
+        "ngl": "n-gpu-layers",
+        "gpu-layers": "n-gpu-layers",
+        "ncmoe": "n-cpu-moe",
+        "cmoe": "cpu-moe",
+        "sm": "split-mode",
+        "ts": "tensor-split",
+        "mg": "main-gpu",
+        "ot": "override-tensor",
+        "dev": "device",
+        "kvu": "kv-unified",
+        "no-kvu": "no-kv-unified",
+        "kvo": "kv-offload",
+        "nkvo": "no-kv-offload",
+        "cb": "cont-batching",
+        "nocb": "no-cont-batching",
+        "cram": "cache-ram",
+        "sps": "slot-prompt-similarity",
+        "md": "model-draft",
+        "n": "n-predict",
+        "s": "seed",
+        "v": "verbose",
+        "m": "model",
+        "a": "alias",
+        "hf": "hf-repo",
+        "hft": "hf-token",
+    }
+    refused = {
+        **dict.fromkeys(("host", "port", "alias", "api-prefix"), OURS),
+        **dict.fromkeys(("model", "model-url", "hf-repo", "hf-file"), THE_MODEL),
+        **dict.fromkeys(("api-key", "api-key-file", "hf-token"), SECRET),
+    }
+    known_roles = {
+        "parallel": "concurrency",
+        "batch-size": "token_budget",
+        "flash-attn": "kernel",
+        "ubatch-size": "kernel",
+        "threads": "threads",
+        "threads-batch": "threads",
+        _CONTEXT: "memory",
+        "cache-prompt": "prefix_cache",
+        "cache-type-k": "precision",
+        "cache-type-v": "precision",
+    }
+    bounds = {
+        **dict.fromkeys(("batch-size", "ubatch-size"), Bounds(1)),
+        **dict.fromkeys(("parallel", "threads", "threads-batch"), Bounds(-1)),
+        _CONTEXT: Bounds(0),
+    }
+    failures = (
+        ("flag", "invalid argument: "),
+        ("flag", "error while handling argument"),
+        ("node", "couldn't bind HTTP server socket"),
+        ("memory", "failed to allocate"),
+        ("memory", "unable to allocate"),
+        *COMMON_FAILURES,
+        ("config", "requires flash_attn"),
+        ("config", "error loading model"),
+        ("config", "failed to create context"),
+    )
+    metrics = MetricNames(waiting=("llamacpp:requests_deferred",), running=("llamacpp:requests_processing",))
+    log_values = {"threads": r"n_threads = (\d+)", "parallel": r"n_slots = (\d+)"}
+
+    def own_defaults(self) -> Config:
+        stated, shape = self.facts.defaults, self.facts.shape
+        defaults: Config = {
+            "parallel": count(stated, "parallel", _AUTOMATIC_SLOTS),
+            "batch-size": count(stated, "batch-size", 2048),
+            "ubatch-size": count(stated, "ubatch-size", 512),
+            "threads": count(stated, "threads", self.facts.cpus),
+            "flash-attn": stated.get("flash-attn", "auto"),
+            "cache-type-k": "f16",
+            "cache-type-v": "f16",
+        }
+        context = count(stated, _CONTEXT, shape.max_positions if shape else 0)
+        return defaults | ({_CONTEXT: context} if context else {})
+
+    def ladders(self) -> Ladders:
+        on_gpu, cpus = self.facts.device.is_gpu, self.facts.cpus
+        return {
+            "parallel": doublings(1, 64 if on_gpu else 16),
+            "batch-size": doublings(256, 8192) if on_gpu else doublings(64, 2048),
+            "flash-attn": ("off", "auto") if self.defaults["flash-attn"] == "auto" else (False, True),
+            "ubatch-size": doublings(256, 2048) if on_gpu else doublings(128, 512),
+            "threads": () if on_gpu else tuple(math.ceil(cpus * share) for share in (0.25, 0.5, 0.75, 1)),
+            "cache-type-k": ("f16", "q8_0"),
+            "cache-type-v": ("f16", "q8_0"),
+        }
+
+    def entry(self, flag: str, value: ConfigValue) -> tuple[str, ConfigValue]:
+        flag, value = super().entry(flag, value)
+        # YAML reads on and off as truth values. Only old builds have a switch here.
+        if flag == "flash-attn" and isinstance(value, bool) and isinstance(self.defaults[flag], str):
+            return flag, "on" if value else "off"
+        return flag, value
+
+    def fill(self, config: Config) -> Config:
+        filled = self.defaults | config
+        for flag in ("parallel", "threads", _CONTEXT):
+            if filled.get(flag) in (-1, 0) and flag in self.defaults:
+                filled[flag] = self.defaults[flag]
+        filled["ubatch-size"] = min(count(filled, "ubatch-size"), count(filled, "batch-size"))
+        return filled
+
+    def baseline(self) -> tuple[Config, list[str]]:
+        config, notes = dict(self.given), []
+        shape, device = self.facts.shape, self.facts.device
+        placed = config.keys() & {"tensor-split", "split-mode", "n-gpu-layers", "cpu-moe", "n-cpu-moe"}
+        if shape and device.is_gpu and device.memory_gib and not placed:
+            needed = shape.weight_bytes + self._cache_bytes(self.defaults | config, self._slot_tokens())
+            if (gpus := min(math.ceil(needed / (0.9 * device.memory_gib * GIB)), self.max_gpus)) > 1:
+                config["tensor-split"] = ",".join("1" * gpus)
+                notes.append(f"The baseline spreads the model over {gpus} GPUs, since one does not hold it.")
+        config = self.with_dependents(config)
+        if config.get(_CONTEXT) != self.given.get(_CONTEXT):
+            notes.append(
+                f"The baseline has --{_CONTEXT} {config[_CONTEXT]}: the longest request in every slot."
+            )
+        return config, notes
+
+    def with_dependents(self, config: Config) -> Config:
+        """The user's or the server's context stays, unless it is too small for the slots or too large to fit."""
+        slots, given = self._slots(config), count(self.given, _CONTEXT, 0)
+        needed = slots * self._slot_tokens()
+        others = {flag: value for flag, value in config.items() if flag != _CONTEXT}
+        if given:
+            return others | {_CONTEXT: given if slots == self._slots(self.given) else max(given, needed)}
+        default = count(self.defaults, _CONTEXT, 0)
+        if needed <= default and self._memory_share(self.defaults | config, default) <= 0.5:
+            return others
+        return others | {_CONTEXT: needed}
+
+    def gpus(self, config: Config) -> int:
+        shares = str(config.get("tensor-split", "1")).replace("/", ",").split(",")
+        return len(shares) if self.facts.device.is_gpu else 1
+
+    def objections(self, config: Config, filled: Config) -> Iterator[str]:
+        if filled["flash-attn"] in ("off", False) and filled["cache-type-v"] not in ("f32", "f16", "bf16"):
+            yield "a quantised cache-type-v needs flash-attn"
+        tokens = count(filled, _CONTEXT, 0)
+        if _CONTEXT in config and self._memory_share(filled, tokens, with_weights=False) > 1:
+            gib = self._cache_bytes(filled, tokens) / GIB
+            yield f"a context of {tokens:,} tokens takes {gib:.0f} GiB, more than {self.facts.device.name} has"
+
+    def context_tokens(self, config: Config) -> int | None:
+        total, shape = self.kv_cache_tokens(config), self.facts.shape
+        if total is None:
+            return None
+        automatic = count(config, "parallel", count(self.facts.defaults, "parallel", 0)) == 0
+        per_slot = total if automatic or config.get("kv-unified") else total // self._slots(config)
+        per_slot = math.ceil(per_slot / _CONTEXT_STEP) * _CONTEXT_STEP
+        return min(per_slot, shape.max_positions) if shape else per_slot
+
+    def kv_cache_tokens(self, config: Config) -> int | None:
+        return count(config, _CONTEXT, count(self.defaults, _CONTEXT, 0)) or None
+
+    def argv(self, config: Config) -> list[str]:
+        model = self.facts.model_path or self.study.model
+        flags = self.arguments({"metrics": True, **config})
+        return [*(self.facts.program or self.program), "--model", model, *flags]
+
+    def serving_argv(self, config: Config, host: str, port: int, name: str) -> list[str]:
+        return [*self.argv(config), "--host", host, "--port", str(port), "--alias", name]
+
+    def _slots(self, config: Config) -> int:
+        return count(config, "parallel", count(self.defaults, "parallel"))
+
+    def _slot_tokens(self) -> int:
+        """One more than the longest request, since the server stops a token short of a full slot."""
+        tokens = self.longest_request_tokens + 1
+        tokens = min(tokens, self.facts.shape.max_positions) if self.facts.shape else tokens
+        return math.ceil(tokens / _CONTEXT_STEP) * _CONTEXT_STEP
+
+    def _cache_bytes(self, filled: Config, tokens: int) -> float:
+        shape = self.facts.shape
+        if shape is None:
+            return 0
+        sizes = [_CACHE_BYTES.get(str(filled[f"cache-type-{half}"]), _SMALLEST_CACHE_BYTES) for half in "kv"]
+        return tokens * shape.kv_bytes_per_token * (1 - shape.sliding_layers / shape.layers) * sum(sizes) / 4
+
+    def _memory_share(self, filled: Config, tokens: int, *, with_weights: bool = True) -> float:
+        """The cache's share of memory, or of what the weights leave. Weights can be paged or stay on the host."""
+        shape, memory_gib = self.facts.shape, self.facts.device.memory_gib
+        if shape is None or not memory_gib or filled.get("kv-offload") is False:
+            return 0
+        room = memory_gib * GIB * self.gpus(filled) - (shape.weight_bytes if with_weights else 0)
+        return self._cache_bytes(filled, tokens) / max(room, 1)

@@ -1,0 +1,192 @@
+"""The configs that a study may try."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain, product
+
+from ..errors import InputError, nearest_name
+from ..record import Config, ConfigValue
+from ..spec import Study
+from .command import Command
+from .description import Description
+from .facts import EngineFacts
+from .llama_server import LlamaServer
+from .sglang import Sglang
+from .spec import EngineKind, Role
+from .vllm import Vllm
+
+DESCRIPTIONS: dict[EngineKind, type[Description]] = {
+    "vllm": Vllm,
+    "simulated": Vllm,
+    "sglang": Sglang,
+    "llama-server": LlamaServer,
+    "command": Command,
+}
+
+
+@dataclass(frozen=True)
+class Knob:
+    flag: str
+    role: Role | None
+    values: tuple[ConfigValue, ...]
+    """Ascending where they are numbers. The baseline's is among them where it is known."""
+    default: ConfigValue | None
+    changes_output: bool = False
+
+
+class Space:
+    """Configs here are canonical: they come from `baseline`, `changed` or `canonical`."""
+
+    def __init__(self, study: Study, facts: EngineFacts, longest_request_tokens: int) -> None:
+        self.study = study
+        self.facts = facts
+        self.longest_request_tokens = longest_request_tokens
+        self.description = engine = DESCRIPTIONS[study.engine.kind](study, facts, longest_request_tokens)
+        self.max_gpus = engine.max_gpus
+        self._check_entries("config", {flag: [value] for flag, value in study.engine.config.items()})
+        self._tuned = self._check_entries("tune", study.engine.tune)
+        self.baseline, self.notes = engine.baseline()
+        self.knobs = self._knobs()
+        self._check_roles()
+        if not study.search.skip_baseline and (reason := self.why_illegal(self.baseline)):
+            raise InputError(
+                f"The baseline cannot start: {reason}. Change engine.config or hardware, or choose another model."
+            )
+
+    def canonical(self, config: Config) -> Config:
+        """Flags and values as users type them, each in its one spelling."""
+        return dict(self.description.entry(flag, value) for flag, value in config.items())
+
+    def value(self, config: Config, flag: str) -> ConfigValue | None:
+        return self.description.fill(config).get(flag)
+
+    def role_value(self, config: Config, role: Role) -> ConfigValue | None:
+        filled, roles = self.description.fill(config), self.description.roles
+        return next((filled[flag] for flag in roles if roles[flag] == role and flag in filled), None)
+
+    def knobs_for(self, role: Role) -> list[Knob]:
+        return [knob for knob in self.knobs if knob.role == role]
+
+    def changed(self, config: Config, changes: Config) -> Config:
+        """The config with these changes, less what equals the default, plus the flags that follow from it."""
+        engine = self.description
+        result = config | self.canonical(changes)
+        filled = engine.fill(result)
+        for flag, value in list(result.items()):
+            # What the user wrote stays, in case the installed program's default is not the one we know.
+            if filled[flag] == engine.defaults.get(flag) and value != engine.given.get(flag):
+                without = result.copy()
+                del without[flag]
+                if engine.fill(without) == filled:
+                    result = without
+        completed = engine.with_dependents(result)
+        if completed is result:
+            return result
+        # A flag that the user tunes is theirs to set.
+        return {flag: value for flag, value in completed.items() if flag not in self._tuned} | {
+            flag: value for flag, value in result.items() if flag in self._tuned
+        }
+
+    def signature(self, config: Config) -> str:
+        return " ".join([f"{flag}={value}" for flag, value in sorted(self.description.fill(config).items())])
+
+    def gpus(self, config: Config) -> int:
+        return self.description.gpus(config)
+
+    def why_illegal(self, config: Config) -> str | None:
+        """Why the config cannot start, or would turn away requests that the baseline serves."""
+        engine = self.description
+        for flag, value in config.items():
+            if reason := self._why_invalid(flag, value):
+                return reason
+        if (gpus := engine.gpus(config)) > self.max_gpus:
+            return f"it needs {gpus} GPUs, and a trial may hold {self.max_gpus}"
+        if reason := next(engine.objections(config, engine.fill(config)), None):
+            return reason
+        context = engine.context_tokens(config) or math.inf
+        if context < self.longest_request_tokens and context < (engine.context_tokens(self.baseline) or 0):
+            return f"its context of {context:,} tokens is below the longest request's {self.longest_request_tokens:,}"
+        return None
+
+    def configs(self) -> Iterator[Config]:
+        """Every legal config once, the baseline first."""
+        seen = set()
+        settings = [
+            [{knob.flag: value} for value in knob.values]
+            + ([{}] if self.value(self.baseline, knob.flag) is None else [])
+            for knob in self.knobs
+        ]
+        for choice in chain([()], product(*settings)):
+            changes = {flag: value for setting in choice for flag, value in setting.items()}
+            config = self.changed(self.baseline, changes) if choice else self.baseline
+            if (signature := self.signature(config)) not in seen:
+                seen.add(signature)
+                if self.why_illegal(config) is None:
+                    yield config
+
+    def context_tokens(self, config: Config) -> int | None:
+        """The longest request, prompt and output together, that the config serves whole."""
+        return self.description.context_tokens(config)
+
+    def kv_cache_tokens(self, config: Config) -> int | None:
+        """An estimate, per replica."""
+        return self.description.kv_cache_tokens(config)
+
+    def command(self, config: Config) -> list[str]:
+        """What was measured, less fleettune's own address and served name."""
+        settings = [f"{name}={value}" for name, value in self.study.engine.env.items()]
+        return (["env", *settings] if settings else []) + self.description.argv(config)
+
+    def _knobs(self) -> tuple[Knob, ...]:
+        engine, spec = self.description, self.study.engine
+        built_in = {
+            flag: values
+            for flag, values in engine.ladders().items()
+            if engine.takes(flag) and (spec.tune_precision or engine.roles[flag] != "precision")
+        }
+        knobs = []
+        for flag, listed in (self._tuned or built_in).items():
+            start, role = self.value(self.baseline, flag), engine.roles.get(flag)
+            values = list(dict.fromkeys(listed if start is None or start in listed else [start, *listed]))
+            if not any(isinstance(value, str) for value in values):
+                values.sort()
+            if len(values) > 1 or (values and start is None):
+                knobs.append(Knob(flag, role, tuple(values), engine.defaults.get(flag), role == "precision"))
+        return tuple(knobs)
+
+    def _check_entries(
+        self, section: str, entries: Mapping[str, Sequence[ConfigValue]]
+    ) -> dict[str, tuple[ConfigValue, ...]]:
+        checked: dict[str, tuple[ConfigValue, ...]] = {}
+        for typed, values in entries.items():
+            pairs = [self.description.entry(typed, value) for value in values]
+            flag = pairs[0][0]
+            if flag in checked:
+                raise InputError(f"engine.{section} has '{flag}' twice, once as '{typed}'. Keep one.")
+            for name, value in pairs:
+                if reason := self._why_invalid(name, value):
+                    raise InputError(f"engine.{section}: {reason}")
+            checked[flag] = tuple(value for _, value in pairs)
+        return checked
+
+    def _why_invalid(self, flag: str, value: ConfigValue) -> str | None:
+        engine = self.description
+        if reason := engine.why_refused(flag):
+            return f"'{flag}' cannot be set: {reason}."
+        if not engine.takes(flag):
+            program = " ".join(filter(None, (self.study.engine.kind, self.facts.version)))
+            return f"{program} has no flag '{flag}'. {nearest_name(flag, engine.installed or ())}"
+        if (bounds := engine.bounds.get(flag)) and not bounds.admits(value):
+            return f"{flag} must be {bounds}, not {value!r}."
+        if isinstance(engine.defaults.get(flag), bool) and not isinstance(value, bool):
+            return f"{flag} must be true or false, not {value!r}."
+        return None
+
+    def _check_roles(self) -> None:
+        engine = self.description
+        used = {*engine.given, *self._tuned, *engine.known_roles}
+        if stray := next((flag for flag in engine.roles if flag not in used), None):
+            raise InputError(
+                f"engine.roles names '{stray}', which is in neither config nor tune. {nearest_name(stray, used)}"
+            )
