@@ -65,9 +65,10 @@ class Budget(Spec):
 
 
 class Llm(Spec):
-    base_url: str = Field(pattern=r"^https?://")
+    base_url: str = Field(pattern=r"^https?://[^@?\s]+$")
+    """With no credentials in it: they would be recorded."""
     model: str
-    api_key_env: str | None = None
+    api_key_env: str | None = Field(None, pattern=r"^[A-Za-z_]\w*$")
     """The name of the variable that holds the key."""
     attempts: int = Field(3, ge=1, le=10)
     """Replies to ask for before the deterministic proposer takes over."""

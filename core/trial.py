@@ -15,6 +15,7 @@ SearchEnd = Literal[
     "ceiling",  # passed at the highest load allowed
     "floor",  # no load passed
     "outraced",  # failed at the rate that it had to beat; lower ones were not tried
+    "undecided",  # no load that held had enough requests
     "void",  # the client could not keep up
     "budget",
 ]
@@ -44,7 +45,11 @@ class Trial(Proposal):
     """From 1. A config that is run again after an interruption gets a new one."""
     signature: str
     gpus: int
+    command: list[str] = []
+    """What launches this config."""
     is_baseline: bool = False
+    rate_to_beat: float | None = None
+    """In a race: over all its GPUs."""
     state: TrialState = "running"
     probes: list[Probe] = []
     passed_rate: float | None = None

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,10 @@ settings.load_profile("quick")
 
 for name in ("RAY_ADDRESS", "FLEETTUNE_LEDGER"):
     os.environ.pop(name, None)
+
+# Tests must not wait for, or hold up, a real study on this host.
+_locks = tempfile.TemporaryDirectory(prefix="fleettune-locks-")
+os.environ["FLEETTUNE_LOCK_DIR"] = _locks.name
 
 
 @pytest.fixture(autouse=True)

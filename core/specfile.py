@@ -1,0 +1,190 @@
+"""Reading study and bench files, with errors that name the file, the field and the nearest valid name."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from .errors import InputError, nearest_name
+from .record import Spec
+from .spec import Study
+
+SpecT = TypeVar("SpecT", bound=Spec)
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 20
+MAX_VALUES = 100_000
+PROBLEMS_SHOWN = 10
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key that is given twice, where PyYAML would keep the last in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# A name such as 2026-12-25 is text: no field is a date.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def read_document(path: str | Path) -> dict[str, Any]:
+    """The mapping that a YAML or JSON file holds."""
+    path = Path(path)
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB. Is it a trace, not a study?")
+        is_json = path.suffix.lower() == ".json"
+        document = json.loads(data, object_pairs_hook=_unique_keys) if is_json else yaml.load(data, _Loader)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise InputError(f"{path}: cannot be read: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: nested more than {MAX_DEPTH} deep") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: expected keys and values, such as `name: chat`")
+    _check_size(path, document)
+    return document
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"'{key}' is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _check_size(path: Path, document: Any) -> None:
+    """YAML aliases let a small file stand for a huge or endless one."""
+    level, count = [document], 0
+    for _ in range(MAX_DEPTH):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        count += sum(map(len, containers))
+        if count > MAX_VALUES:
+            raise InputError(f"{path}: holds more than {MAX_VALUES:,} values")
+        level = [item for each in containers for item in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise InputError(f"{path}: nested more than {MAX_DEPTH} deep")
+
+
+def parse_spec(document: dict[str, Any], model: type[SpecT], source: str) -> SpecT:
+    # A section that is left empty means its defaults.
+    filled = {key: value for key, value in document.items() if value is not None}
+    try:
+        return model.model_validate(filled)
+    except ValidationError as error:
+        # A misspelt key is also a missing one; its own line says more, so it goes first.
+        details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+        problems = dict(reversed([_problem(model, detail) for detail in details]))
+        lines = [
+            f"{source}: {field}{': ' if field else ''}{text}" for field, text in reversed(problems.items())
+        ]
+        raise InputError("\n".join(lines[:PROBLEMS_SHOWN])) from None
+
+
+def load_spec(path: str | Path, model: type[SpecT]) -> SpecT:
+    return parse_spec(read_document(path), model, str(path))
+
+
+def load_study(path: str | Path) -> Study:
+    """A study whose relative paths start at its file."""
+    default_name = re.sub(r"[^\w.+-]+", "-", Path(path).stem).strip(".+-")[:100] or "study"
+    study = parse_spec({"name": default_name, **read_document(path)}, Study, str(path))
+    return with_absolute_paths(study, Path(path).resolve().parent)
+
+
+def with_absolute_paths(study: Study, folder: Path) -> Study:
+    def absolute(text: str) -> str:
+        # Not resolved: a program in a virtual environment is a link that must stay one.
+        return str(folder / Path(text).expanduser())
+
+    def if_path(text: str) -> str:
+        return absolute(text) if text.startswith(("./", "../", "~/")) or (folder / text).exists() else text
+
+    def if_program(text: str) -> str:
+        return absolute(text) if "/" in text else text
+
+    def if_file(text: str) -> str:
+        return absolute(text) if len(text) < 255 and (folder / text).is_file() else text
+
+    engine, workload = study.engine, study.workload
+    is_label = engine.kind == "command"
+    return study.replace(
+        model=study.model if is_label else if_path(study.model),
+        engine=engine.replace(
+            program=engine.program and if_program(engine.program),
+            argv=[*map(if_program, engine.argv[:1]), *map(if_file, engine.argv[1:])],
+        ),
+        workload=workload.replace(
+            trace=absolute(workload.trace) if isinstance(workload.trace, str) else workload.trace,
+            tokenizer=workload.tokenizer and if_path(workload.tokenizer),
+        ),
+    )
+
+
+_UNION_TAG = re.compile(r"<\w+>|bool|int|float|str|\[key\]")
+
+
+def _problem(model: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
+    location = [part for part in detail["loc"] if not _UNION_TAG.fullmatch(str(part))]
+    field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    kind, given = detail["type"], detail["input"]
+    if kind == "extra_forbidden":
+        return field, f"unknown key. {_suggest_key(model, location)}"
+    if kind == "missing":
+        return field, "is required"
+    if kind == "literal_error":
+        choices = re.findall(r"'([^']*)'", detail["ctx"]["expected"])
+        return field, f"{given!r} is not one of {', '.join(choices)}. {nearest_name(str(given), choices)}"
+    if kind == "value_error":
+        return field, str(detail["ctx"]["error"])
+    if kind == "bool_type" and detail["loc"][-1] == "bool":
+        return field, "must be a number, a text, true or false"
+    if kind == "model_type":
+        return field, "must be a section of keys and values"
+    # Text that fails a pattern may be a key or a password in the wrong place.
+    shown = "" if kind == "string_pattern_mismatch" else f", not {given!r:.60}"
+    return field, detail["msg"].replace("Input should", "must") + shown
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)
+
+
+def _all_fields(model: type[BaseModel], prefix: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    for name, field in model.model_fields.items():
+        yield (*prefix, name)
+        for inner in _models_in(field.annotation):
+            yield from _all_fields(inner, (*prefix, name))
+
+
+def _suggest_key(model: type[BaseModel], location: Sequence[str | int]) -> str:
+    *section, key = [str(part) for part in location if not isinstance(part, int)] or [""]
+    fields = list(_all_fields(model))
+    if elsewhere := [".".join(path) for path in fields if path[-1] == key]:
+        return f"Did you mean '{elsewhere[0]}'?"
+    return nearest_name(key, [path[-1] for path in fields if list(path[:-1]) == section])
