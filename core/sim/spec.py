@@ -10,6 +10,10 @@ from ..record import Spec
 class SimulatedSpec(Spec):
     clock: Literal["virtual", "real"] = "virtual"
     """`virtual` needs no Ray and takes seconds. `real` launches a server on the ordinary actor path."""
-    noise: NonNegativeFloat = 0.02
+    noise: float = Field(0.02, ge=0, le=1)
     """Relative deviation of step times."""
     seed: int = Field(0, ge=0)
+    launch_s: NonNegativeFloat | None = None
+    """How long a launch takes. By default an estimate on the virtual clock, and 0 on the real one."""
+    speedup: float = Field(1, ge=0.001, le=10_000)
+    """How many times as fast as its GPU the engine runs. With `workload.time_scale` it shortens a study."""

@@ -1,0 +1,132 @@
+"""How long things take. The scheduler knows no more of hardware than this tells it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import hypot
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..engines.facts import Failure
+from .deployment import Deployment
+
+StepTimer = Callable[[int, int, int, int], float]
+"""Seconds for one step, from: decoding requests, the sum of their contexts in tokens, prompt tokens computed,
+and the pairs of tokens that those attend to."""
+
+_GRAPH_TOKENS = 512
+"""A larger batch is not in a CUDA graph, so the CPU launches its kernels one by one."""
+_ACTIVATION_PASSES = 12
+"""Times that a layer's norms and sums read or write each token's hidden state. No GPU is spared them."""
+_IMBALANCE = 1.15
+"""Stages of a pipeline, and ranks that share experts, wait for the slowest."""
+_LOAD_BYTES_S = 1.5e9
+
+
+@dataclass(frozen=True)
+class Costs:
+    """A roofline with overheads. Subclass it to put other costs behind the same scheduler."""
+
+    matmul_efficiency: float = 0.65
+    """Share of the GPU's peak FLOPS, as is the next."""
+    attention_efficiency: float = 0.45
+    weight_read_efficiency: float = 0.85
+    """Share of its peak bandwidth, as is the next."""
+    kv_read_efficiency: float = 0.8
+    link_efficiency: float = 0.6
+    collective_s: float = 6e-6
+    """The latency of a collective over NVLink, for each doubling of its GPUs. PCIe takes three times that."""
+    layer_s: float = 35e-6
+    """What a layer's dozen kernels take however small the batch."""
+    eager_layer_s: float = 300e-6
+    step_s: float = 1e-3
+    sequence_s: float = 12e-6
+    """Scheduling and sampling, for each request in each step."""
+    request_s: float = 10e-3
+    """HTTP and the way to the scheduler and back."""
+    prompt_token_s: float = 2e-6
+
+    def step_timer(self, deployment: Deployment, age_s: float = 0) -> StepTimer:
+        """`age_s` is the time since launch, for costs that drift."""
+        shape, gpu = deployment.shape, deployment.gpu
+        tensor, stages = deployment.tensor_parallel, deployment.pipeline_parallel
+        bandwidth = gpu.bandwidth_gb_s * 1e9
+        flops = gpu.tflops * 1e12
+        weight_bytes = deployment.bytes_per_weight
+        matmul_flops = flops * self.matmul_efficiency * (2 if weight_bytes < 1.5 and gpu.has_fp8 else 1)
+        read_s = weight_bytes / (bandwidth * self.weight_read_efficiency)
+
+        # The embedding is looked up, and the output layer is multiplied only for tokens that are sampled.
+        vocabulary = min(shape.vocab_size * shape.hidden_size, shape.active_parameters // 4)
+        routed = shape.experts_per_token / shape.experts if shape.experts else 1.0
+        experts = (shape.parameters - shape.active_parameters) / (1 - routed) if routed < 1 else 0.0
+        ranks = deployment.data_parallel if experts else 1  # they share the experts, and step together
+        dense_read_s = (shape.parameters - experts - vocabulary) * read_s / tensor
+        expert_read_s = experts * read_s / (tensor * ranks)
+        matmul_s = 2 * (shape.active_parameters - 2 * vocabulary) / (tensor * matmul_flops)
+        sequence_s = self.sequence_s + 2 * vocabulary / (tensor * matmul_flops)
+        context_s = deployment.kv_bytes_per_token / min(tensor, shape.kv_heads)
+        context_s /= bandwidth * self.kv_read_efficiency
+        pair_s = (
+            4 * shape.layers * shape.heads * shape.head_size / (tensor * flops * self.attention_efficiency)
+        )
+
+        fixed_s, token_s = self._communication_s(deployment, ranks)
+        fixed_s += shape.layers * self.layer_s
+        token_s += _ACTIVATION_PASSES * shape.layers * shape.hidden_size * 2 / bandwidth
+        # Experts cut into slices multiply less well than whole ones.
+        if experts and tensor * ranks > 1 and not deployment.expert_parallel:
+            matmul_s *= _IMBALANCE
+        waits = _IMBALANCE ** ((stages > 1) + (ranks > 1))
+        eager_s = shape.layers * self.eager_layer_s
+        graph_tokens = 0 if deployment.eager else _GRAPH_TOKENS
+        budget, overhead_s, unrouted = deployment.token_budget, self.step_s, (1 - routed) ** ranks
+
+        def step_s(decodes: float, context: float, prefill: float, attended: float) -> float:
+            if stages > 1:  # one turn of the pipeline lasts as long as one of its batches takes to cross it
+                if decodes > 1:
+                    share = max(1 / stages, 1 / decodes)
+                    decodes, context = decodes * share, context * share
+                if prefill > budget:
+                    prefill, attended = budget, attended * budget / prefill
+            tokens = decodes + prefill
+            weights_s = dense_read_s + expert_read_s * (1 - unrouted**tokens) if experts else dense_read_s
+            gpu_s = hypot(weights_s, tokens * matmul_s) + fixed_s + tokens * token_s
+            gpu_s += context * context_s + attended * pair_s
+            if gpu_s < eager_s and tokens > graph_tokens:
+                gpu_s = eager_s
+            return gpu_s * waits + overhead_s + decodes * sequence_s
+
+        return step_s
+
+    def _communication_s(self, deployment: Deployment, ranks: int) -> tuple[float, float]:
+        """Per step, and per token."""
+        shape, gpu = deployment.shape, deployment.gpu
+        latency_s = self.collective_s * (1 if gpu.link_gb_s > 100 else 3)
+        hidden_s = shape.hidden_size * 2 / (gpu.link_gb_s * 1e9 * self.link_efficiency)
+        tensor, hops = deployment.tensor_parallel, deployment.pipeline_parallel - 1
+        # Each layer has two all-reduces over the tensor group, and a gather and a scatter over the ranks.
+        doublings = (tensor * ranks - 1).bit_length()
+        sent = 2 * (tensor - 1) / tensor + (ranks - 1)
+        return (
+            2 * shape.layers * doublings * latency_s + hops * latency_s,
+            2 * shape.layers * sent * hidden_s + hops * hidden_s,
+        )
+
+    def request_overhead_s(self, prompt_tokens: NDArray[np.int64]) -> NDArray[np.float64]:
+        """What the client waits on top of the scheduler's time."""
+        return self.request_s + self.prompt_token_s * prompt_tokens.astype(np.float64)
+
+    def kv_cache_tokens(self, deployment: Deployment) -> int:
+        """What a launch really gets, where the deployment holds the estimate."""
+        return deployment.kv_cache_tokens
+
+    def launch_s(self, deployment: Deployment) -> float:
+        """Starting, loading the weights, joining the GPUs, and compiling."""
+        compiling_s = 0 if deployment.eager else 15 + 0.5 * deployment.shape.layers
+        joining_s = 5 * (deployment.gpus - 1).bit_length()
+        return 25 + deployment.shape.weight_bytes / _LOAD_BYTES_S + joining_s + compiling_s
+
+    def launch_fault(self, deployment: Deployment) -> Failure | None:
+        """A failure that the config alone does not foretell."""
+        return None

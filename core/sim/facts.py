@@ -1,0 +1,124 @@
+"""From a study and a config to what the simulator runs."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from ..devices import Device
+from ..engines.description import GIB, count
+from ..engines.facts import EngineFacts, ModelShape
+from ..engines.shape import shape_from_config
+from ..engines.space import Space
+from ..errors import InputError, nearest_name
+from ..record import Config
+from ..spec import Study
+from .deployment import Deployment
+from .gpus import GPUS, gpu_named
+from .models import MODELS, built_in_config
+
+VERSION = "simulated"
+_NODE_GPUS = 8
+_NODE_CPUS = 64
+_MAX_CONFIG_BYTES = 10 * 2**20
+
+
+def simulated_facts(
+    study: Study, device: Device | None = None, devices_per_node: int | None = None
+) -> EngineFacts:
+    """Of the node's own device where one is given, and else of a node made to the study's `hardware`."""
+    hardware = study.hardware
+    if device is None:
+        roomy = (gpu for gpu in GPUS if gpu.memory_gib >= (hardware.min_memory_gib or 0))
+        gpu = gpu_named(hardware.gpu) if hardware.gpu else next(roomy, GPUS[0])
+        if gpu.memory_gib < (hardware.min_memory_gib or 0):
+            raise InputError(
+                f"hardware.min_memory_gib is more than the {gpu.memory_gib:g} GiB of the {gpu.name}."
+            )
+        device = Device(uuid="SIMULATED-0", name=gpu.name, is_gpu=True, logical=True)
+    if device.is_gpu:
+        gpu = gpu_named(device.name)
+        device = device.replace(
+            memory_gib=device.memory_gib or gpu.memory_gib, bandwidth_gb_s=gpu.bandwidth_gb_s
+        )
+    shape = model_shape(study.model)
+    return EngineFacts(
+        version=VERSION,
+        model_fingerprint=hashlib.sha256(shape.model_dump_json().encode()).hexdigest()[:16],
+        device=device,
+        devices_per_node=devices_per_node or max(hardware.max_gpus or 0, _NODE_GPUS),
+        cpus=_NODE_CPUS,
+        vocab_size=shape.vocab_size,
+        shape=shape,
+    )
+
+
+def model_shape(model: str) -> ModelShape:
+    """From a config.json or its folder, or else from the table of built-in models."""
+    path = Path(model)
+    if path.is_dir():
+        return shape_from_config(_read_config(path / "config.json"))
+    if path.suffix.lower() == ".json":
+        return shape_from_config(_read_config(path))
+    if config := built_in_config(model):
+        return shape_from_config(config)
+    raise InputError(
+        f"model: the simulated engine has no shape for '{model}'. {nearest_name(path.name, MODELS)} "
+        "For any other model, give a folder that holds its config.json."
+    )
+
+
+def _read_config(path: Path) -> dict[str, object]:
+    try:
+        if path.stat().st_size > _MAX_CONFIG_BYTES:
+            raise ValueError("it is over 10 MiB")
+        config = json.loads(path.read_bytes())
+        if not isinstance(config, dict):
+            raise ValueError("it is not a JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(
+            f"Cannot read {path}: {error}. Give the model's config.json from its hub page."
+        ) from None
+    return config
+
+
+def deployment_of(space: Space, config: Config) -> Deployment:
+    """For vLLM, the simulated engine and SGLang. The space must know the model's shape."""
+    shape, device = space.facts.shape, space.facts.device
+    if shape is None:
+        raise InputError(f"The shape of '{space.study.model}' is not known, so it cannot be simulated.")
+    # On a host with no GPU, the CPU stands in for the first of the table.
+    gpu = gpu_named(device.name) if device.is_gpu else GPUS[0]
+    filled = space.description.fill(config)
+    by_role: Config = {}
+    for flag, role in space.description.roles.items():
+        if flag in filled:
+            by_role.setdefault(role, filled[flag])
+    block_tokens = count(filled, "block-size", 16)
+    kv_cache_tokens = space.kv_cache_tokens(config)
+    if kv_cache_tokens is None:
+        kv_cache_tokens = max(int(gpu.memory_gib * 0.9 * GIB) - shape.weight_bytes, 0) // (
+            shape.kv_bytes_per_token or 1
+        )
+    max_tokens = space.context_tokens(config) or shape.max_positions
+    if filled.get("max-model-len") == -1:
+        max_tokens = min(max_tokens, kv_cache_tokens // block_tokens * block_tokens)
+    return Deployment(
+        shape=shape,
+        gpu=gpu,
+        kv_cache_tokens=kv_cache_tokens // block_tokens * block_tokens,
+        token_budget=count(by_role, "token_budget", 8192),
+        max_running=count(by_role, "concurrency", 1024),
+        long_prefill_tokens=count(filled, "long-prefill-token-threshold", 0),
+        max_tokens=max_tokens,
+        tensor_parallel=count(by_role, "tensor_parallel"),
+        pipeline_parallel=count(by_role, "pipeline_parallel"),
+        data_parallel=count(by_role, "data_parallel"),
+        expert_parallel=by_role.get("expert_parallel") is True or count(by_role, "expert_parallel") > 1,
+        chunked_prefill=filled.get("enable-chunked-prefill") is not False,
+        prefix_cache=filled.get("enable-prefix-caching") is not False
+        and not filled.get("disable-radix-cache"),
+        block_tokens=block_tokens,
+        fp8_kv_cache=str(filled.get("kv-cache-dtype")).startswith("fp8"),
+        fp8_weights=filled.get("quantization") == "fp8",
+        eager=filled.get("enforce-eager") is True,
+    )

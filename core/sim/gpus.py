@@ -1,0 +1,58 @@
+"""GPUs' figures, from their makers' data sheets."""
+
+import re
+from typing import NamedTuple
+
+from ..errors import InputError, nearest_name
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory_gib: float
+    """As the driver reports it, which is less than the name suggests."""
+    bandwidth_gb_s: float
+    tflops: float
+    """Dense, 16-bit, with 32-bit sums."""
+    has_fp8: bool
+    link_gb_s: float
+    """To another GPU of the node, one way: NVLink or PCIe."""
+
+
+GPUS = (
+    Gpu("H100", 79.6, 3350, 989, True, 450),
+    Gpu("H100 PCIe", 79.6, 2000, 756, True, 64),
+    Gpu("H100 NVL", 93.6, 3900, 835, True, 64),
+    Gpu("H200", 140.4, 4800, 989, True, 450),
+    Gpu("B200", 179.0, 8000, 2250, True, 900),
+    Gpu("A100 80GB", 80.0, 2039, 312, False, 300),
+    Gpu("A100 40GB", 40.0, 1555, 312, False, 300),
+    Gpu("L40S", 45.0, 864, 362, True, 32),
+    Gpu("L4", 22.5, 300, 121, True, 32),
+    Gpu("A10G", 22.5, 600, 70, False, 32),
+    Gpu("A10", 22.5, 600, 125, False, 32),
+    Gpu("T4", 15.0, 320, 65, False, 16),
+    Gpu("RTX 3090", 24.0, 936, 71, False, 32),
+    Gpu("RTX 4090", 24.0, 1008, 165, True, 32),
+    Gpu("RTX 5090", 31.8, 1792, 210, True, 64),
+    Gpu("RTX PRO 6000", 95.6, 1792, 504, True, 64),
+)
+
+
+def _words(name: str) -> set[str]:
+    """Runs of letters and of digits, so that `A100-SXM4-40GB`, `a100 40` and `rtx4090` all find theirs."""
+    return set(re.findall(r"[a-z]\d+[a-z]?\b|\d+|[a-z]+", name.lower().replace("_", " "))) - {"gb", "rtx"}
+
+
+def find_gpu(name: str) -> Gpu | None:
+    """The GPU that a name means, as NVML gives it or as a user shortens it."""
+    words = _words(name)
+    if named := [gpu for gpu in GPUS if _words(gpu.name) <= words]:
+        return max(named, key=lambda gpu: len(_words(gpu.name)))
+    return next((gpu for gpu in GPUS if gpu.name.lower().split()[0] in words), None)
+
+
+def gpu_named(name: str) -> Gpu:
+    if gpu := find_gpu(name):
+        return gpu
+    hint = nearest_name(name, [gpu.name for gpu in GPUS])
+    raise InputError(f"hardware.gpu: the simulated engine has no figures for '{name}'. {hint}")

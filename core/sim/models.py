@@ -1,0 +1,63 @@
+"""The shapes of well-known models, so that a simulated study needs no download."""
+
+import re
+from typing import Any
+
+_FIELDS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "intermediate_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "vocab_size",
+    "max_position_embeddings",
+)
+
+
+def _config(model_type: str, *sizes: int, tied: bool = False, **others: int) -> dict[str, Any]:
+    common = {"model_type": model_type, "torch_dtype": "bfloat16", "tie_word_embeddings": tied}
+    return {**common, **dict(zip(_FIELDS, sizes, strict=True)), **others}
+
+
+_QWEN_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8}
+_MIXTRAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
+
+MODELS = {
+    "SmolLM2-135M": _config("llama", 30, 576, 1536, 9, 3, 64, 49152, 8192, tied=True),
+    "Llama-3.2-1B": _config("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, tied=True),
+    "Llama-3.2-3B": _config("llama", 28, 3072, 8192, 24, 8, 128, 128256, 131072, tied=True),
+    "Llama-3.1-8B": _config("llama", 32, 4096, 14336, 32, 8, 128, 128256, 131072),
+    "Llama-3.1-70B": _config("llama", 80, 8192, 28672, 64, 8, 128, 128256, 131072),
+    "Llama-3.3-70B": _config("llama", 80, 8192, 28672, 64, 8, 128, 128256, 131072),
+    "Llama-3.1-405B": _config("llama", 126, 16384, 53248, 128, 8, 128, 128256, 131072),
+    "Mistral-7B": _config("mistral", 32, 4096, 14336, 32, 8, 128, 32768, 32768),
+    "Mixtral-8x7B": _config("mixtral", 32, 4096, 14336, 32, 8, 128, 32000, 32768, **_MIXTRAL_EXPERTS),
+    "Mixtral-8x22B": _config("mixtral", 56, 6144, 16384, 48, 8, 128, 32768, 65536, **_MIXTRAL_EXPERTS),
+    "Qwen2.5-7B": _config("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, 32768),
+    "Qwen2.5-72B": _config("qwen2", 80, 8192, 29568, 64, 8, 128, 152064, 32768),
+    "Qwen3-0.6B": _config("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960, tied=True),
+    "Qwen3-4B": _config("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, 40960, tied=True),
+    "Qwen3-8B": _config("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960),
+    "Qwen3-14B": _config("qwen3", 40, 5120, 17408, 40, 8, 128, 151936, 40960),
+    "Qwen3-32B": _config("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, 40960),
+    "Qwen3-30B-A3B": _config(
+        "qwen3_moe", 48, 2048, 6144, 32, 4, 128, 151936, 40960, moe_intermediate_size=768, **_QWEN_EXPERTS
+    ),
+    "Qwen3-235B-A22B": _config(
+        "qwen3_moe", 94, 4096, 12288, 64, 4, 128, 151936, 40960, moe_intermediate_size=1536, **_QWEN_EXPERTS
+    ),
+}
+"""The fields of each one's config.json that give its shape."""
+
+_BY_LOWER_NAME = {name.lower(): config for name, config in MODELS.items()}
+_SAME_SHAPE = re.compile(r"^meta-|-(instruct|chat|base|thinking|fp8|dynamic|v\d\.\d|\d{4})\b")
+
+
+def built_in_config(label: str) -> dict[str, Any] | None:
+    """For a name in the table, with or without its owner and suffixes such as -Instruct and -FP8."""
+    name = label.strip().lower().rpartition("/")[2]
+    config = _BY_LOWER_NAME.get(_SAME_SHAPE.sub("", name))
+    if config and "-fp8" in name:
+        return {**config, "quantization_config": {"quant_method": "fp8"}}
+    return config
