@@ -1,0 +1,173 @@
+"""Sending requests on time from one event loop."""
+
+import asyncio
+import math
+import ssl
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...core.outcomes import Status
+from ...core.schedule import Requests
+from .exchange import CONNECT_AHEAD_S, Exchange, Row
+from .prompts import body_pieces
+from .target import Target
+
+BUILD_AHEAD_S = 2.0
+BUILD_AHEAD_BYTES = 64 * 2**20
+PAUSE_S = 0.02
+_TICK_S = 0.01
+_REPORT_S = 0.05
+
+
+@dataclass(frozen=True)
+class Job:
+    requests: Requests
+    share: range
+    """The requests that this sender sends."""
+    target: Target
+    at_once: int | None = None
+    """Ignore their times, and keep this many in flight."""
+
+
+class Report(NamedTuple):
+    rows: list[Row]
+    pauses: list[tuple[float, float]]
+    """From when to when the loop did not get to run."""
+    read_s: float
+    """Whatever came before this has been read."""
+    heard_s: float
+    """The latest token, or the latest end of a request."""
+    done: bool
+
+
+class Sender:
+    """Call `prepare`, then `run`. Times are seconds on the schedule's clock."""
+
+    def __init__(self, job: Job, report: Callable[[Report], None]) -> None:
+        self.target = job.target
+        self.tls = ssl.create_default_context() if job.target.tls else None
+        self.rows: list[Row] = []
+        self._job = job
+        self._report = report
+        self._built: deque[Exchange] = deque()
+        self._opened: deque[Exchange] = deque()
+        self._running: set[Exchange] = set()
+        self._built_bytes = 0
+        self._template_tokens: int | None = None
+        self._origin_s = math.inf
+        self._next_s = math.inf
+        self._ended_s = -math.inf
+        self._pauses: list[tuple[float, float]] = []
+        self._ready = asyncio.Event()
+        self._builder = asyncio.create_task(self._build())
+        self._builder.add_done_callback(lambda _: self._ready.set())
+
+    async def prepare(self) -> None:
+        """Returns once the first requests are built."""
+        await self._ready.wait()
+
+    async def run(self, origin_s: float) -> None:
+        """`origin_s` is the schedule's zero on the monotonic clock, which a host's processes share."""
+        self._origin_s = origin_s
+        reported_s = now_s = self.tick()
+        while self._built or self._opened or self._running or not self._builder.done():
+            asleep_s = now_s
+            # The loop's timers count whole milliseconds.
+            nap_s = min(max(self._next_s - asleep_s, 0.001), _TICK_S)
+            await asyncio.sleep(nap_s)
+            now_s = self.tick()
+            if now_s - asleep_s - nap_s > PAUSE_S:
+                self._pauses.append((asleep_s + nap_s, now_s))
+            if now_s - reported_s >= _REPORT_S:
+                self._flush(asleep_s, done=False)
+                reported_s = now_s
+        if not self._builder.cancelled():
+            self._builder.result()
+        self._flush(math.inf, done=True)
+
+    def stop(self) -> None:
+        """Sends no more."""
+        self._builder.cancel()
+        for exchange in self._opened:
+            exchange.end(Status.UNSENT)
+        self._built.clear()
+        self._opened.clear()
+
+    def cancel(self, status: Status) -> None:
+        """Sends no more, and ends the requests in flight with this status."""
+        self.stop()
+        message = "still running at the deadline" if status == Status.TIMEOUT else None
+        for exchange in list(self._running):
+            exchange.end(status, message)
+
+    def close(self) -> None:
+        self.cancel(Status.CANCELLED)
+
+    def tick(self) -> float:
+        # Every read calls this too, so a send never waits for a round of a thousand sockets.
+        now_s = time.monotonic() - self._origin_s
+        if now_s >= self._next_s:
+            self._send_due(now_s)
+        return now_s
+
+    def _send_due(self, now_s: float) -> None:
+        built, opened = self._built, self._opened
+        while built and built[0].at_s - CONNECT_AHEAD_S <= now_s:
+            opened.append(built.popleft())
+            opened[-1].connect()
+        while opened and opened[0].at_s <= now_s:
+            exchange = opened.popleft()
+            self._built_bytes -= len(exchange.payload)
+            self._running.add(exchange)
+            exchange.send(time.monotonic() - self._origin_s)
+        self._next_s = min(
+            built[0].at_s - CONNECT_AHEAD_S if built else math.inf, opened[0].at_s if opened else math.inf
+        )
+
+    def ended(self, exchange: Exchange) -> None:
+        self._running.discard(exchange)
+        self._ended_s = time.monotonic() - self._origin_s
+        if self.target.api == "chat" and (counted := exchange.reply.prompt_tokens):
+            # The chat template's length shows only in the server's count. Later prompts leave room for it.
+            extra = max(0, counted - exchange.prompt_tokens)
+            known = self._template_tokens
+            self._template_tokens = extra if known is None else min(known, extra)
+
+    async def _build(self) -> None:
+        requests = self._job.requests
+        for index in self._job.share:
+            at_s = 0 if self._job.at_once else float(requests.at_s[index])
+            while self._far_ahead(at_s):
+                self._ready.set()
+                await asyncio.sleep(_TICK_S)
+            length = max(1, int(requests.prompt_tokens[index]) - (self._template_tokens or 0))
+            pieces = []
+            for piece in body_pieces(requests, index, self.target, length):
+                pieces.append(piece)
+                self.tick()
+                await asyncio.sleep(0)
+            payload = b"".join([self.target.request_head(sum(map(len, pieces))), *pieces])
+            self._built.append(
+                Exchange(self, index, at_s, payload, length, int(requests.output_tokens[index]))
+            )
+            self._built_bytes += len(payload)
+            self._next_s = min(self._next_s, at_s - CONNECT_AHEAD_S)
+
+    def _far_ahead(self, at_s: float) -> bool:
+        return (
+            at_s > max(self.tick(), 0) + BUILD_AHEAD_S
+            or self._built_bytes > BUILD_AHEAD_BYTES
+            or len(self._built) + len(self._opened) + len(self._running) >= (self._job.at_once or math.inf)
+        )
+
+    def _flush(self, read_s: float, *, done: bool) -> None:
+        heard_s = self._ended_s
+        for exchange in self._running:
+            if exchange.reply.last_s > heard_s:
+                heard_s = exchange.reply.last_s
+        report = Report(self.rows, self._pauses, read_s, heard_s, done)
+        self.rows, self._pauses = [], []
+        self._report(report)
