@@ -1,0 +1,156 @@
+"""A study's trials, arranged for the questions that the rules ask."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..core.engines.space import Knob
+from ..core.engines.spec import Role
+from ..core.record import Config, ConfigValue
+from ..core.trial import Trial
+from .diagnosis import Finding, examine
+from .families import TOPOLOGY_ROLES, traits
+from .incumbent import closest, incumbent
+from .readings import highest_passing, lowest_failing
+from .situation import Situation
+
+NEAR = 0.9
+"""A config that scores this share of the incumbent may win with one more change."""
+_UNMEASURED = Finding("unknown", "Nothing has been measured yet.")
+
+
+@dataclass(frozen=True)
+class Change:
+    knob: Knob
+    old: ConfigValue | None
+    new: ConfigValue | None
+
+
+@dataclass(frozen=True)
+class Base:
+    """A config to take a step from, and what is known of it."""
+
+    config: Config
+    trial: Trial | None
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Duel:
+    winner: Trial
+    loser: Trial
+
+
+class History:
+    def __init__(self, situation: Situation) -> None:
+        self.situation = situation
+        self.study, self.space = situation.study, situation.space
+        self.profile = situation.workload.profile
+        self.traits = traits(self.profile)
+        self.trials = list(situation.trials)
+        self.finished = [trial for trial in self.trials if trial.state != "running"]
+        self.running = len(self.finished) < len(self.trials)
+        self.incumbent = incumbent(self.trials, self.study.search.tolerance)
+        self._by_signature = {trial.signature: trial for trial in self.trials}
+        self._by_id = {trial.id: trial for trial in self.trials}
+        self._bases: dict[int, Base] = {}
+
+    def tested(self, config: Config) -> Trial | None:
+        return self._by_signature.get(self.space.signature(config))
+
+    def base(self, trial: Trial) -> Base:
+        if trial.id not in self._bases:
+            finding = examine(self.study, self.space, self.profile, trial)
+            self._bases[trial.id] = Base(trial.config, trial, finding)
+        return self._bases[trial.id]
+
+    def parent(self, trial: Trial) -> Trial | None:
+        return self._by_id.get(trial.parent or 0)
+
+    def changes(self, old: Config, new: Config) -> list[Change]:
+        value = self.space.value
+        every = (Change(knob, value(old, knob.flag), value(new, knob.flag)) for knob in self.space.knobs)
+        return [change for change in every if change.old != change.new]
+
+    def step_to(self, trial: Trial) -> list[Change]:
+        parent = self.parent(trial)
+        return self.changes(parent.config if parent else self.space.baseline, trial.config)
+
+    def count(self, config: Config, role: Role) -> int:
+        value = self.space.role_value(config, role)
+        return value if isinstance(value, int) and value > 0 else 1
+
+    def topology(self, config: Config) -> tuple[int, ...]:
+        return tuple(self.count(config, role) for role in TOPOLOGY_ROLES)
+
+    @cached_property
+    def anchor(self) -> Base:
+        """Where the search stands: the incumbent, or else the trial nearest to being one."""
+        undecided = [trial for trial in self.finished if trial.search_end in ("undecided", "void")]
+        # Each step after a memory failure lightens the config, so the steps are kept and add up.
+        starved = [trial for trial in self.finished if trial.failure and trial.failure.kind == "memory"]
+        ranked = (self.incumbent, *undecided[:1], closest(self.finished), *starved[-1:], *self.finished[:1])
+        trial = next(filter(None, ranked), None)
+        return self.base(trial) if trial else Base(self.space.baseline, None, _UNMEASURED)
+
+    @cached_property
+    def challengers(self) -> list[Trial]:
+        """The finished trials that came after the anchor."""
+        since = self.anchor.trial.id if self.anchor.trial else 0
+        return [trial for trial in self.finished if trial.id > since]
+
+    @cached_property
+    def duels(self) -> dict[tuple[str, ConfigValue | None, ConfigValue | None], list[Duel]]:
+        """Each trial against its parent, by flag, losing value and winning value."""
+        found = defaultdict(list)
+        for trial in self.finished:
+            parent = self.parent(trial)
+            winner = parent and incumbent([parent, trial], self.study.search.tolerance)
+            if parent and winner:
+                loser = parent if winner is trial else trial
+                for change in self.changes(loser.config, winner.config):
+                    found[change.knob.flag, change.old, change.new].append(Duel(winner, loser))
+        return dict(found)
+
+    def is_near(self, trial: Trial) -> bool:
+        """Whether it did about as well as the incumbent, though it did not beat it."""
+        best = self.incumbent
+        if best is None or best.request_rate_per_gpu is None or trial.state != "done":
+            return False
+        if trial.request_rate_per_gpu:
+            return trial.request_rate_per_gpu >= NEAR * best.request_rate_per_gpu
+        # A race gives no score. But it is run where the incumbent fails too, so the two failures compare.
+        lost, own = lowest_failing(trial), lowest_failing(best)
+        parent = self.parent(trial)
+        if lost is None or own is None or (parent and parent is not best and not self.is_near(parent)):
+            return False
+        return (lost.pass_rate or 0) >= (own.pass_rate or 0) - 0.03
+
+    @cached_property
+    def top_load(self) -> float | None:
+        """The highest load that can be offered, where that is known."""
+        capped = (highest_passing(trial) for trial in self.finished if trial.search_end == "ceiling")
+        return max((probe.plan.load for probe in capped if probe), default=self.study.search.high)
+
+    def out_of_range(self, gpus: int) -> bool:
+        """Whether a win on this many GPUs would take more load than can be offered."""
+        passing = highest_passing(self.incumbent) if self.incumbent else None
+        if self.incumbent is None or passing is None or self.top_load is None:
+            return False
+        to_beat = passing.plan.load * gpus / self.incumbent.gpus * (1 + self.study.search.tolerance)
+        return to_beat >= self.top_load
+
+    @property
+    def at_ceiling(self) -> bool:
+        return self.incumbent is not None and self.out_of_range(self.incumbent.gpus)
+
+    @cached_property
+    def awaits_runtime_seed(self) -> bool:
+        """Whether tensor parallelism has just won, and no runtime knob has been tried on it."""
+        best = self.incumbent
+        if best is None or not any(change.knob.role == "tensor_parallel" for change in self.step_to(best)):
+            return False
+        topology = self.topology(best.config)
+        return not any(
+            trial.id > best.id and self.topology(trial.config) == topology for trial in self.trials
+        )

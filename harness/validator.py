@@ -1,0 +1,206 @@
+"""The rules that every proposal must meet, whoever made it.
+
+Hard rules always hold. Rules of order say what must come first, so they give way when nothing else is left:
+that is why a plateau alone never ends a study.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+from ..core.record import Config
+from .diagnosis import Cause
+from .families import REMEDIES, TOPOLOGY_ROLES, TRUST_REGION, UP, family_of
+from .history import Base, Change, History
+from .ladder import direction_of, position, rungs
+from .memory_failures import ruled_out_by
+from .plateau import Plateau, plateaus
+
+STRONG_GAIN = 1.8
+_DIRECT_EVIDENCE: tuple[Cause, ...] = ("slots_full", "kv_full")
+"""A limit that was seen to be reached. That a latency was high does not point at one runtime knob."""
+
+
+@dataclass(frozen=True)
+class Rejection:
+    rule: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Move:
+    """A config as a step from a parent."""
+
+    config: Config
+    parent: Base
+    family: str | None
+    """The primary one."""
+    changes: list[Change]
+    """The primary family's."""
+
+
+class Validator:
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._space = history.space
+
+    def admissible(self, config: Config) -> Rejection | None:
+        """The rules that hold even with the harness off."""
+        if self._space.why_illegal(config):
+            return Rejection("legal", f"the engine cannot run it: {self._space.why_illegal(config)}")
+        for change in self._history.changes(self._space.baseline, config):
+            if change.new not in change.knob.values:
+                return Rejection("space", f"that value of {change.knob.flag} is not in the space")
+        if trial := self._history.tested(config):
+            return Rejection("untested", f"trial {trial.id} already has this config")
+        return None
+
+    def affordable(self, config: Config) -> Rejection | None:
+        left, gpus = self._history.situation.gpu_seconds_left, self._space.gpus(config)
+        times_s = (
+            trial.gpu_seconds / trial.gpus for trial in self._history.finished if trial.state == "done"
+        )
+        if left is not None and (needed := gpus * min(times_s, default=0)) > left:
+            return Rejection(
+                "budget",
+                f"the shortest trial so far would take {needed / 60:.3g} GPU-minutes on {gpus} "
+                f"GPU{'s' * (gpus > 1)}, and {left / 60:.3g} are left for trials",
+            )
+        return None
+
+    def check(self, config: Config, parent: Base | None = None) -> Move | Rejection:
+        """The hard rules. With no parent given, any trial that the history allows as one will do."""
+        history = self._history
+        if rejection := self.admissible(config):
+            return rejection
+        parents = [parent] if parent else [history.anchor, *map(history.base, reversed(history.finished))]
+        results = (self._as_step(config, base) for base in parents)
+        first = next(results)
+        move = (
+            first
+            if isinstance(first, Move)
+            else next((each for each in results if isinstance(each, Move)), first)
+        )
+        if isinstance(move, Rejection):
+            return move
+        if failed := ruled_out_by(history, config):
+            return Rejection("memory", f"trial {failed.id} ran out of memory, and this needs no less")
+        if history.out_of_range(gpus := self._space.gpus(config)):
+            return Rejection("range", f"on {gpus} GPUs it could win only above the highest load allowed")
+        return self.affordable(config) or move
+
+    def out_of_order(self, move: Move) -> Rejection | None:
+        return self._plateau(move) or self._strong_incumbent(move) or self._early_scale_out(move)
+
+    def _as_step(self, config: Config, parent: Base) -> Move | Rejection:
+        by_family: dict[str, list[Change]] = {}
+        for change in self._history.changes(parent.config, config):
+            by_family.setdefault(family_of(change.knob), []).append(change)
+        primary = next(iter(by_family), None)
+        if len(by_family) > 1:
+            # A second family may come along where the first is illegal without it.
+            forced = [family for family, changes in by_family.items() if self._illegal_alone(parent, changes)]
+            if len(by_family) > 2 or not forced:
+                return Rejection(
+                    "one_family",
+                    f"it changes {' and '.join(by_family)} at once, and no trial shows that they must move together",
+                )
+            primary = forced[0]
+        if not self._may_build_on(parent, primary):
+            return Rejection(
+                "one_family", "it builds on a trial that lost, and does not mend what held that back"
+            )
+        for changes in by_family.values():
+            for change in changes:
+                if rejection := self._too_far(parent, change, forced=family_of(change.knob) != primary):
+                    return rejection
+        return Move(config, parent, primary, by_family.get(primary or "", []))
+
+    def _illegal_alone(self, parent: Base, changes: list[Change]) -> bool:
+        values = {change.knob.flag: change.new for change in changes if change.new is not None}
+        return self._space.why_illegal(self._space.changed(parent.config, values)) is not None
+
+    def _may_build_on(self, parent: Base, family: str | None) -> bool:
+        history, trial, best = self._history, parent.trial, self._history.incumbent
+        if best is None or trial is None or trial is best or history.is_near(trial):
+            return True
+        if history.at_ceiling:
+            return trial.gpus < best.gpus
+        # The history shows that a coupled change is needed: a step lost by running into another limit.
+        cause = parent.finding.cause
+        another = cause != history.anchor.finding.cause or (cause == "slots_full" and trial.gpus != best.gpus)
+        return trial.id > best.id and another and family in self._families_for(cause)
+
+    def _families_for(self, cause: Cause) -> set[str]:
+        return {family_of(knob) for remedy in REMEDIES[cause] for knob in self._space.knobs_for(remedy.role)}
+
+    def _too_far(self, parent: Base, change: Change, *, forced: bool) -> Rejection | None:
+        knob, direction = change.knob, direction_of(change.knob, change.old, change.new)
+        if direction is None or knob.role not in (*TOPOLOGY_ROLES, "token_budget"):
+            return None
+        nearest = [value for value, _ in islice(rungs(self._history, parent.config, knob, direction), 1)]
+        if not nearest or change.new in nearest:
+            return None
+        if knob.role != "token_budget":
+            return Rejection(
+                "adjacent", f"{knob.flag} must move from {change.old} to {nearest[0]} before {change.new}"
+            )
+        low, high = sorted(position(knob, value) or 0 for value in (change.old, change.new))
+        if high > TRUST_REGION * low and not forced:
+            return Rejection(
+                "trust_region", f"{knob.flag} may move by at most {TRUST_REGION}× from {change.old}"
+            )
+        return None
+
+    @cached_property
+    def plateaus(self) -> dict[str, Plateau]:
+        return plateaus(self._history)
+
+    def _plateau(self, move: Move) -> Rejection | None:
+        plateau = self.plateaus.get(move.family or "")
+        directions = [direction_of(change.knob, change.old, change.new) for change in move.changes]
+        if plateau and plateau.direction in (None, *directions):
+            return Rejection("plateau", f"{move.family} is on a plateau: {plateau.evidence}")
+        return None
+
+    def _strong_incumbent(self, move: Move) -> Rejection | None:
+        history, best = self._history, self._history.incumbent
+        if (
+            best is None
+            or history.challengers
+            or any(each.knob.role in TOPOLOGY_ROLES for each in move.changes)
+        ):
+            return None
+        baseline = next((trial for trial in history.finished if trial.is_baseline), history.finished[0])
+        gain = (best.request_rate_per_gpu or 0) / (baseline.request_rate_per_gpu or float("inf"))
+        cause = history.anchor.finding.cause
+        paid = {family_of(change.knob) for change in history.step_to(best)}
+        if gain < STRONG_GAIN or move.family in paid:
+            return None
+        if cause in _DIRECT_EVIDENCE and move.family in self._families_for(cause):
+            return None
+        return Rejection(
+            "strong_incumbent",
+            f"trial {best.id} has just gained {gain:.1f}× on the baseline, and nothing that it measured "
+            f"points at {move.family}: check the nearby topology first",
+        )
+
+    def _early_scale_out(self, move: Move) -> Rejection | None:
+        history, anchor = self._history, self._history.anchor
+        if move.family != "data_expert_parallel" or self._space.gpus(move.config) < self._space.gpus(
+            anchor.config
+        ):
+            return None
+        if history.awaits_runtime_seed:
+            return Rejection("scale_out", "tensor parallelism has just won: try a runtime knob on it first")
+        if anchor.finding.cause == "prefill":
+            for knob in self._space.knobs_for("tensor_parallel"):
+                for _, config in islice(rungs(history, anchor.config, knob, UP), 1):
+                    size = history.count(config, "tensor_parallel")
+                    if all(
+                        history.count(trial.config, "tensor_parallel") != size for trial in history.trials
+                    ):
+                        return Rejection(
+                            "scale_out", f"replicas do not speed up prefill: try {knob.flag} {size} first"
+                        )
+        return None
