@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, field_validator
 
 ConfigValue = bool | int | float | str
 Config = dict[str, ConfigValue]
@@ -19,6 +19,14 @@ class Spec(_Frozen):
     """Written by a user, so an unknown key is a mistake."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _no_truth_value_as_number(cls, given: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        value = validate(given)
+        if isinstance(given, bool) and not isinstance(value, bool):
+            raise ValueError("must be a number, not true or false")
+        return value
 
 
 class Record(_Frozen):

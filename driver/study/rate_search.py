@@ -1,0 +1,61 @@
+"""The search for the highest load that holds: bracket, then bisect."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...core.probe import Probe
+from ...core.trial import SearchEnd
+
+LARGEST_STEP = 4.0
+VOID_TRIES = 2
+
+
+@dataclass(frozen=True)
+class LoadRange:
+    start: float
+    low: float
+    high: float
+    tolerance: float
+    first_step: float = 2.0
+    """The ratio of the second load to the first. It is squared at each further step of the bracket."""
+    racing: bool = False
+    """`low` is the load to beat."""
+
+
+def next_load(loads: LoadRange, probes: Sequence[Probe]) -> float | SearchEnd:
+    if not probes:
+        return min(max(loads.start, loads.low), loads.high)
+    voids = Counter(probe.plan.load for probe in probes if probe.verdict == "void")
+    last = probes[-1]
+    if last.verdict == "void" and voids[last.plan.load] < VOID_TRIES:
+        return last.plan.load
+
+    # An undecided probe did not fail, so the answer is above it. One that stays void is beyond the client.
+    held = [probe.plan.load for probe in probes if probe.verdict in ("feasible", "undecided")]
+    failed = [probe.plan.load for probe in probes if probe.verdict == "infeasible"]
+    beyond_client = [load for load, count in voids.items() if count >= VOID_TRIES]
+    below = max(held, default=None)
+    above = min(failed + beyond_client, default=None)
+
+    def end(reason: SearchEnd) -> SearchEnd:
+        if above in beyond_client:
+            return "void"
+        return "undecided" if held and not any(probe.feasible for probe in probes) else reason
+
+    def step(taken: int) -> float:
+        return float(min(loads.first_step**2 ** min(taken - 1, 16), LARGEST_STEP))
+
+    if below and above:
+        return (
+            end("resolved")
+            if above <= below * (1 + loads.tolerance) * (1 + 1e-9)
+            else math.sqrt(below * above)
+        )
+    if below:
+        return end("ceiling") if below >= loads.high else min(below * step(len(held)), loads.high)
+    assert above is not None
+    if above <= loads.low:
+        return end("outraced" if loads.racing else "floor")
+    return max(above / step(len(failed) + len(beyond_client)), loads.low)

@@ -1,0 +1,218 @@
+"""A study as users see it."""
+
+from typing import Any
+
+from ...core.confirmation import Confirmation, Interval, Turn
+from ...core.decisions import StopReason
+from ...core.engines.facts import EngineFacts
+from ...core.errors import InputError
+from ...core.ledger import Ledger, RunState
+from ...core.record import Record
+from ...core.spec import Study
+from ...core.traces.profile import Profile
+from ...core.trial import Trial
+from ...harness.incumbent import closest, incumbent
+from .events import parse_event
+from .state import StudyState, fold
+
+
+class StudyResult(Record):
+    name: str
+    state: RunState
+    engine: str
+    model: str
+    simulated: bool
+    conclusion: str
+    best: Trial | None
+    """The config to deploy. Its own score is the search's; `confirmation` has the figures to quote."""
+    confirmed: bool
+    confirmation: Confirmation | None
+    baseline: Trial | None
+    closest: Trial | None
+    """Where nothing was feasible, or nothing beat the baseline: the trial that came nearest."""
+    stop_reason: StopReason | None
+    stop_id: str | None
+    stop_evidence: str | None
+    gpu_seconds: float
+    waiting_for: list[str]
+    error: str | None
+    notes: list[str]
+    trials: list[Trial]
+    turns: list[Turn]
+    study: Study
+    profile: Profile
+    facts: EngineFacts | None
+    trace_hash: str
+
+    @property
+    def unit(self) -> str:
+        return "req/s per GPU" if self.facts is None or self.facts.device.is_gpu else "req/s per device"
+
+
+def read_state(ledger: Ledger, name: str) -> tuple[StudyState, RunState]:
+    summary = ledger.summary(name)
+    if summary.kind != "study":
+        raise InputError(f"'{name}' is a bench job, not a study. See `fleettune bench list`.")
+    state = fold(parse_event(entry.event) for entry in ledger.entries(name))
+    if state.ended is None and summary.state in ("interrupted", "cancelled"):
+        state.abandon_launches()
+    return state, summary.state if summary.state in ("interrupted", "cancelled") else state.run_state
+
+
+def read_result(ledger: Ledger, name: str) -> StudyResult:
+    return study_result(name, *read_state(ledger, name))
+
+
+def _best(state: StudyState) -> Trial | None:
+    if state.ended and state.ended.state == "done":
+        return next((trial for trial in state.trials if trial.id == state.ended.best), None)
+    return incumbent(state.trials, state.queued.study.search.tolerance)
+
+
+def _is_confirmed(confirmation: Confirmation | None) -> bool:
+    return bool(confirmation and confirmation.recommended.request_rate_per_gpu)
+
+
+def _runner_up(state: StudyState, best: Trial | None) -> Trial | None:
+    if best is None:
+        return closest(state.trials)
+    if not best.is_baseline:
+        return None
+    others = [
+        trial for trial in state.trials if trial.state == "done" and trial.id != best.id and trial.probes
+    ]
+    return max(
+        others,
+        key=lambda trial: (
+            trial.request_rate_per_gpu or 0,
+            max(probe.pass_rate or 0 for probe in trial.probes),
+        ),
+        default=None,
+    )
+
+
+def study_result(name: str, state: StudyState, run_state: RunState) -> StudyResult:
+    study, ended, stop = state.queued.study, state.ended, state.stop
+    confirmation = ended.confirmation if ended else None
+    best = _best(state)
+    return StudyResult(
+        name=name,
+        state=run_state,
+        engine=study.engine.kind,
+        model=study.model,
+        simulated=study.engine.kind == "simulated",
+        conclusion=_conclusion(state, run_state, best, confirmation),
+        best=best,
+        confirmed=_is_confirmed(confirmation),
+        confirmation=confirmation,
+        baseline=state.baseline,
+        closest=_runner_up(state, best),
+        stop_reason=stop.reason if stop else None,
+        stop_id=stop.id if stop else None,
+        stop_evidence=stop.evidence if stop else None,
+        gpu_seconds=state.gpu_seconds,
+        waiting_for=_waiting_for(state),
+        error=ended.error if ended else None,
+        notes=[*state.notes, *(ended.notes if ended else []), *_caveats(best)],
+        trials=state.trials,
+        turns=state.turns,
+        study=study,
+        profile=state.queued.profile,
+        facts=state.facts,
+        trace_hash=state.queued.trace_hash,
+    )
+
+
+def summary_details(state: StudyState) -> dict[str, Any]:
+    """What `list` shows of a study without reading its events."""
+    study, best = state.queued.study, _best(state)
+    confirmation = state.ended.confirmation if state.ended else None
+    confirmed_rate = confirmation.recommended.request_rate_per_gpu if confirmation else None
+    return {
+        "model": study.model,
+        "engine": study.engine.kind,
+        "simulated": study.engine.kind == "simulated",
+        "device": state.facts.device.name if state.facts else None,
+        "trials": len(state.trials),
+        "request_rate_per_gpu": confirmed_rate.value
+        if confirmed_rate
+        else best and best.request_rate_per_gpu,
+        "confirmed": _is_confirmed(confirmation),
+        "gpu_seconds": state.gpu_seconds,
+        "stop_reason": state.stop.reason if state.stop else None,
+        "waiting_for": _waiting_for(state),
+        "resumes": state.resumes,
+    }
+
+
+def _waiting_for(state: StudyState) -> list[str]:
+    return [each.waiting_for for each in state.open.values() if each.phase == "waiting" and each.waiting_for]
+
+
+def describe_gain(gain: Interval) -> str:
+    return f"{gain.value:+.0%} (90% interval {gain.low:+.0%} to {gain.high:+.0%})"
+
+
+_LOWER_BOUNDS = {
+    "ceiling": "passed at the top of the search range, so its score is the range's ceiling and not an optimum",
+    "void": "outran the load generator, so its score is a lower bound",
+    "budget": "was cut off by the budget, so its score is a lower bound",
+}
+
+
+def _caveats(best: Trial | None) -> list[str]:
+    if best and best.search_end in _LOWER_BOUNDS:
+        return [f"Trial {best.id} {_LOWER_BOUNDS[best.search_end]}."]
+    return []
+
+
+def _conclusion(
+    state: StudyState, run_state: RunState, best: Trial | None, confirmation: Confirmation | None
+) -> str:
+    if run_state != "done":
+        return (
+            f"Trial {best.id} is the best so far, and unconfirmed."
+            if best
+            else "No config has passed so far."
+        )
+    if best is None:
+        return _why_nothing(state.trials)
+    if confirmation is None:
+        return (
+            "Nothing beat the baseline (unconfirmed)."
+            if best.is_baseline
+            else f"Trial {best.id} won (unconfirmed)."
+        )
+    winner = f"Trial {confirmation.winner.trial}"
+    gain = describe_gain(confirmation.gain) if confirmation.gain else None
+    match confirmation.outcome:
+        case "better" if gain:
+            return f"{winner} beats the baseline by {gain}."
+        case "better":
+            return f"{winner} wins: it held in every round of confirmation, and the baseline did not."
+        case "tie":
+            return f"{winner} ties with the baseline, at {gain}. The baseline is simpler, so it wins."
+        case "worse":
+            return f"{winner} led the search, but lost to the baseline when measured again, at {gain}."
+        case "failed" if _is_confirmed(confirmation):
+            return f"{winner} led the search, but did not hold when measured again. The baseline wins."
+        case "failed":
+            return f"{winner} led the search, but did not hold when measured again. It is unconfirmed."
+    if best.is_baseline:
+        return "Nothing beat the baseline."
+    return f"{winner} wins. The baseline {'has no score' if state.baseline else 'was skipped'}."
+
+
+def _why_nothing(trials: list[Trial]) -> str:
+    ends = {trial.search_end for trial in trials if trial.state == "done"}
+    if "undecided" in ends:
+        return "Undecided: the loads that held had too few requests. Raise search.max_probe_s or search.high."
+    if "void" in ends:
+        return "Undecided: the load generator could not keep to its schedule."
+    if ends == {"budget"} or not trials:
+        return "Undecided: the budget ran out before any load passed."
+    return (
+        "Nothing is feasible: no config met the SLO at any load tried."
+        if ends
+        else "Every trial's engine failed."
+    )

@@ -1,0 +1,166 @@
+"""A study's state: a fold over its events. The driver, `status`, `resume` and reports all use it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ...core.confirmation import Turn
+from ...core.decisions import AskLlm, LlmExchange
+from ...core.engines.facts import EngineFacts
+from ...core.errors import FleettuneError
+from ...core.ledger import RunState
+from ...core.probe import ProbePlan
+from ...core.trial import Trial
+from . import events as ev
+
+
+@dataclass
+class Launch:
+    """A trial or turn that has not yet given its devices back."""
+
+    phase: Literal["waiting", "launching", "idle", "probing", "releasing"] = "waiting"
+    granted_at_s: float | None = None
+    waiting_for: str | None = None
+    plan: ProbePlan | None = None
+
+
+@dataclass
+class StudyState:
+    queued: ev.StudyQueued
+    facts: EngineFacts | None = None
+    notes: list[str] = field(default_factory=list)
+    runs: dict[str, Trial] = field(default_factory=dict)
+    """Trials and turns, by launch, in order."""
+    open: dict[str, Launch] = field(default_factory=dict)
+    probes_started: int = 0
+    question: AskLlm | None = None
+    exchanges: list[LlmExchange] = field(default_factory=list)
+    stop: ev.SearchStopped | None = None
+    ended: ev.StudyEnded | None = None
+    resumes: int = 0
+    ended_before_resume: int = 0
+
+    @property
+    def trials(self) -> list[Trial]:
+        return [run for run in self.runs.values() if not isinstance(run, Turn)]
+
+    @property
+    def turns(self) -> list[Turn]:
+        return [run for run in self.runs.values() if isinstance(run, Turn)]
+
+    @property
+    def baseline(self) -> Trial | None:
+        return next((trial for trial in reversed(self.trials) if trial.is_baseline), None)
+
+    @property
+    def gpu_seconds(self) -> float:
+        return sum(run.gpu_seconds for run in self.runs.values())
+
+    @property
+    def run_state(self) -> RunState:
+        if self.ended:
+            return self.ended.state
+        return "running" if any(run.grant for run in self.runs.values()) else "queued"
+
+    def apply(self, event: ev.Event) -> None:
+        # A new driver's clock says nothing of when the last one's devices were freed.
+        if not isinstance(event, ev.StudyResumed):
+            self._count_gpu_time(event.clock_s)
+        match event:
+            case ev.StudyPrepared():
+                self.facts = event.facts
+                self.notes += event.notes
+            case ev.StudyResumed():
+                self.abandon_launches()
+                self.ended = None
+                self.resumes += 1
+                self.ended_before_resume = len(self.runs)
+            case ev.TrialStarted() | ev.TurnStarted():
+                self.runs[event.launch] = event.trial
+                self.open[event.launch] = Launch()
+            case ev.DevicesAwaited():
+                self.open[event.launch].waiting_for = event.reason
+            case ev.DevicesGranted():
+                self._change(event.launch, grant=event.grant)
+                self.open[event.launch].granted_at_s = event.clock_s
+                self._enter(event.launch, "launching")
+            case ev.EngineReady():
+                self._change(event.launch, engine=event.engine)
+                self._enter(event.launch, "idle")
+            case ev.EngineFailed():
+                self._change(event.launch, failure=event.failure)
+                self._enter(event.launch, "idle")
+            case ev.ProbeStarted():
+                self.probes_started += 1
+                self.open[event.launch].plan = event.plan
+                self._enter(event.launch, "probing")
+            case ev.ProbeEnded():
+                self._add_probe(event)
+                self._enter(event.launch, "idle")
+            case ev.LaunchEnded():
+                self.runs[event.launch] = ended_run(self.runs[event.launch], event)
+                self._enter(event.launch, "releasing")
+            case ev.DevicesReleased():
+                del self.open[event.launch]
+            case ev.LlmAsked():
+                self.question = event.question
+            case ev.LlmAnswered() if self.question:
+                asked = {"for_trial": len(self.trials) + 1, "messages": self.question.messages}
+                self.exchanges.append(LlmExchange(**asked, reply=event.reply, error=event.error))
+                self.question = None
+            case ev.SearchStopped():
+                self.stop = event
+            case ev.StudyEnded():
+                self.abandon_launches()
+                self.ended = event
+
+    def abandon_launches(self) -> None:
+        """What was running when its driver went is interrupted, and so never scored."""
+        for launch in self.open:
+            if self.runs[launch].state == "running":
+                self._change(launch, state="interrupted")
+        self.open.clear()
+        self.question = None
+
+    def _change(self, launch: str, **changes: Any) -> None:
+        self.runs[launch] = self.runs[launch].replace(**changes)
+
+    def _enter(self, launch: str, phase: Literal["launching", "idle", "probing", "releasing"]) -> None:
+        # A report can cross with the order to end its launch.
+        if self.open[launch].phase != "releasing":
+            self.open[launch].phase = phase
+
+    def _count_gpu_time(self, now_s: float) -> None:
+        for name, launch in self.open.items():
+            if launch.granted_at_s is not None:
+                self._change(name, gpu_seconds=self.runs[name].gpus * (now_s - launch.granted_at_s))
+
+    def _add_probe(self, event: ev.ProbeEnded) -> None:
+        probes = [*self.runs[event.launch].probes, event.probe]
+        self._change(
+            event.launch,
+            probes=probes,
+            passed_rate=max((probe.request_rate for probe in probes if probe.feasible), default=None),
+            failed_rate=min((p.request_rate for p in probes if p.verdict == "infeasible"), default=None),
+        )
+
+
+def ended_run(run: Trial, event: ev.LaunchEnded) -> Trial:
+    rate = run.passed_rate if event.state == "done" else None
+    return run.replace(
+        state=event.state,
+        search_end=event.search_end,
+        request_rate_per_gpu=rate / run.gpus if rate else None,
+        **(event.diagnosis.model_dump() if event.diagnosis else {}),
+    )
+
+
+def fold(events: Iterable[ev.Event]) -> StudyState:
+    stream = iter(events)
+    first = next(stream, None)
+    if not isinstance(first, ev.StudyQueued):
+        raise FleettuneError("This run recorded no study before it ended. Start it again with `tune`.")
+    state = StudyState(first, notes=list(first.notes))
+    for event in stream:
+        state.apply(event)
+    return state

@@ -1,0 +1,66 @@
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleettune.driver.study.rate_search import LoadRange, next_load
+
+WIDE = LoadRange(start=1, low=0.01, high=1000, tolerance=0.05)
+
+
+def search(loads, verdict_at):
+    probes = []
+    while not isinstance(load := next_load(loads, probes), str):
+        assert loads.low <= load <= loads.high and len(probes) < 40
+        verdict = verdict_at(load)
+        probes.append(
+            SimpleNamespace(plan=SimpleNamespace(load=load), verdict=verdict, feasible=verdict == "feasible")
+        )
+    return load, [(probe.plan.load, probe.verdict) for probe in probes]
+
+
+def up_to(capacity):
+    return lambda load: "feasible" if load <= capacity else "infeasible"
+
+
+@given(st.floats(0.011, 999), st.floats(0.001, 5000), st.floats(0.005, 0.5), st.floats(1.02, 2))
+def test_it_brackets_any_capacity_from_any_start(capacity, start, tolerance, step):
+    end, probes = search(LoadRange(start, 0.01, 1000, tolerance, step), up_to(capacity))
+    passed = max(load for load, verdict in probes if verdict == "feasible")
+    failed = min(load for load, verdict in probes if verdict == "infeasible")
+    assert end == "resolved"
+    assert passed <= capacity < failed <= passed * (1 + tolerance) + 1e-6
+    assert len(set(probes)) == len(probes)
+
+
+@given(st.randoms(use_true_random=False))
+def test_it_ends_whatever_the_verdicts(random):
+    end, probes = search(WIDE, lambda _: random.choice(["feasible", "infeasible", "undecided", "void"]))
+    assert (end in ("resolved", "ceiling")) <= any(verdict == "feasible" for _, verdict in probes)
+
+
+def test_the_ends_of_the_range_are_probed_and_named():
+    assert search(LoadRange(1, 0.1, 3, 0.05), up_to(99)) == (
+        "ceiling",
+        [(load, "feasible") for load in (1, 2, 3)],
+    )
+    end, probes = search(WIDE, up_to(0))
+    assert (end, probes[-1][0]) == ("floor", WIDE.low)
+
+
+def test_a_challenger_that_fails_at_the_load_to_beat_costs_one_probe():
+    race = LoadRange(start=5, low=5, high=100, tolerance=0.05, racing=True)
+    assert search(race, up_to(4)) == ("outraced", [(5, "infeasible")])
+    assert search(race, up_to(7))[0] == "resolved"
+
+
+def test_a_void_probe_is_repeated_and_never_counts_against_the_engine():
+    verdicts = iter(["void"])
+    end, probes = search(WIDE, lambda load: next(verdicts, None) or up_to(3)(load))
+    assert (end, probes[:2]) == ("resolved", [(1, "void"), (1, "feasible")])
+    assert search(WIDE, lambda load: "feasible" if load < 3 else "void")[0] == "void"
+
+
+def test_undecided_loads_are_searched_past_but_are_no_answer():
+    assert search(WIDE, lambda load: "undecided" if load < 3 else up_to(20)(load))[0] == "resolved"
+    assert search(WIDE, lambda load: "undecided" if load < 3 else "infeasible")[0] == "undecided"
