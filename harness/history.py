@@ -68,8 +68,10 @@ class History:
         return self._by_id.get(trial.parent or 0)
 
     def changes(self, old: Config, new: Config) -> list[Change]:
+        """The knobs that were set differently. A default that merely follows another knob is no change."""
         value = self.space.value
-        every = (Change(knob, value(old, knob.flag), value(new, knob.flag)) for knob in self.space.knobs)
+        written = (knob for knob in self.space.knobs if old.get(knob.flag) != new.get(knob.flag))
+        every = (Change(knob, value(old, knob.flag), value(new, knob.flag)) for knob in written)
         return [change for change in every if change.old != change.new]
 
     def step_to(self, trial: Trial) -> list[Change]:
@@ -80,8 +82,8 @@ class History:
         value = self.space.role_value(config, role)
         return value if isinstance(value, int) and value > 0 else 1
 
-    def topology(self, config: Config) -> tuple[int, ...]:
-        return tuple(self.count(config, role) for role in TOPOLOGY_ROLES)
+    def topology(self, config: Config) -> tuple[ConfigValue | None, ...]:
+        return tuple(self.space.role_value(config, role) for role in TOPOLOGY_ROLES)
 
     @cached_property
     def anchor(self) -> Base:

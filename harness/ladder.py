@@ -28,6 +28,8 @@ def position(knob: Knob, value: ConfigValue | None) -> float | None:
     """Where a value stands among the knob's, if it has a place. Chunked prefill goes by the chunk's size."""
     if value is None or isinstance(value, str) or not is_ordered(knob):
         return None
+    if isinstance(value, bool) and knob.flag.startswith(("disable-", "no-")):
+        value = not value
     if knob.role == "chunked_prefill" and not value:
         return float("inf")
     # Engines spell "choose for me" as -1.

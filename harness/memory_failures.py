@@ -36,8 +36,8 @@ def _may_help(history: History, failed: Trial, change: Change) -> bool:
     if role == "data_parallel":
         # Replicas share nothing but their experts, and the load.
         under_load = failed.failure is not None and failed.failure.phase == "probe"
-        return direction != DOWN and (
-            under_load or bool(history.space.role_value(failed.config, "expert_parallel"))
-        )
+        experts = history.space.role_value(failed.config, "expert_parallel")
+        shared = experts is True or history.count(failed.config, "expert_parallel") > 1
+        return direction != DOWN and (under_load or shared)
     worse = _WORSE_SHARE[history.base(failed).finding.cause] if role == "memory" else _HUNGRIER.get(role)
     return worse is None or direction != worse

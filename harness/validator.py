@@ -48,9 +48,13 @@ class Validator:
         """The rules that hold even with the harness off."""
         if self._space.why_illegal(config):
             return Rejection("legal", f"the engine cannot run it: {self._space.why_illegal(config)}")
-        for change in self._history.changes(self._space.baseline, config):
-            if change.new not in change.knob.values:
-                return Rejection("space", f"that value of {change.knob.flag} is not in the space")
+        knobs = {knob.flag: knob for knob in self._space.knobs}
+        # Flags that follow from the knobs, such as a context for each slot, are the space's to set.
+        own = self._space.changed(self._space.baseline, {flag: config[flag] for flag in config.keys() & knobs})
+        for flag, value in config.items():
+            listed = knobs[flag].values if flag in knobs else (own.get(flag),)
+            if value not in listed and value != self._space.baseline.get(flag):
+                return Rejection("space", f"that value of {flag} is not in the space")
         if trial := self._history.tested(config):
             return Rejection("untested", f"trial {trial.id} already has this config")
         return None
