@@ -82,10 +82,16 @@ class Description:
     def entry(self, flag: str, value: ConfigValue) -> tuple[str, ConfigValue]:
         """One spelling for a flag and value as the user typed them."""
         name = flag.strip().lstrip("-").replace("_", "-")
-        name = self.aliases.get(name, name)
-        value = _typed(value)
-        if name.startswith("no-") and isinstance(value, bool) and self.takes(name[3:]):
-            return name[3:], not value
+        name = self.aliases.get(name) or self.facts.aliases.get(name, name)
+        value = typed(value)
+        opposite = name.removeprefix("no-")
+        if (
+            opposite != name
+            and isinstance(value, bool)
+            and self.takes(opposite)
+            and opposite not in self.refused
+        ):
+            return opposite, not value
         return name, value
 
     def takes(self, flag: str) -> bool:
@@ -118,6 +124,10 @@ class Description:
     def kv_cache_tokens(self, config: Config) -> int | None:
         return None
 
+    def log_warnings(self, log: str) -> list[str]:
+        """What the log of a healthy launch shows that would make its figures misleading."""
+        return []
+
     def argv(self, config: Config) -> list[str]:
         """The command line, without an address or a served name."""
         raise NotImplementedError
@@ -137,7 +147,7 @@ class Description:
         return [f"--no-{flag}"] if self.installed and f"no-{flag}" in self.installed else []
 
 
-def _typed(value: ConfigValue) -> ConfigValue:
+def typed(value: ConfigValue) -> ConfigValue:
     """A number or a truth value that was quoted, as itself."""
     if isinstance(value, str):
         text = value.strip()

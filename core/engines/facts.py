@@ -40,6 +40,8 @@ class EngineFacts(Record):
     shape: ModelShape | None = None
     flags: list[str] | None = None
     """Those that the installed program takes, without dashes. None where it cannot be asked."""
+    aliases: dict[str, str] = {}
+    """Its short flags, and the long one that each stands for."""
     defaults: Config = {}
     """Defaults that the installed program states."""
     program: list[str] | None = None

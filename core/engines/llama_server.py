@@ -150,7 +150,7 @@ class LlamaServer(Description):
         return config, notes
 
     def with_dependents(self, config: Config) -> Config:
-        """The user's or the server's context stays, unless it is too small for the slots or too large to fit."""
+        """The user's or the server's context stays, unless it is too small or does not fit."""
         slots, given = self._slots(config), count(self.given, _CONTEXT, 0)
         needed = slots * self._slot_tokens()
         others = {flag: value for flag, value in config.items() if flag != _CONTEXT}
@@ -171,7 +171,7 @@ class LlamaServer(Description):
         tokens = count(filled, _CONTEXT, 0)
         if _CONTEXT in config and self._memory_share(filled, tokens, with_weights=False) > 1:
             gib = self._cache_bytes(filled, tokens) / GIB
-            yield f"a context of {tokens:,} tokens takes {gib:.0f} GiB, more than {self.facts.device.name} has"
+            yield f"{_CONTEXT} {tokens} takes {gib:.0f} GiB, more than {self.facts.device.name} has"
 
     def context_tokens(self, config: Config) -> int | None:
         total, shape = self.kv_cache_tokens(config), self.facts.shape
@@ -210,7 +210,7 @@ class LlamaServer(Description):
         return tokens * shape.kv_bytes_per_token * (1 - shape.sliding_layers / shape.layers) * sum(sizes) / 4
 
     def _memory_share(self, filled: Config, tokens: int, *, with_weights: bool = True) -> float:
-        """The cache's share of memory, or of what the weights leave. Weights can be paged or stay on the host."""
+        """The cache's share of what the weights leave, or of all memory: weights can stay on the host."""
         shape, memory_gib = self.facts.shape, self.facts.device.memory_gib
         if shape is None or not memory_gib or filled.get("kv-offload") is False:
             return 0

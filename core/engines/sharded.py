@@ -81,8 +81,8 @@ class Sharded(Description):
         device = self.facts.device
         if capacity == 0:
             yield (
-                f"{self._weights_per_gpu(shape, filled) / GIB:.1f} GiB of weights per GPU leave no room for a "
-                f"KV cache on {device.name} ({device.memory_gib or 0:.0f} GiB)"
+                f"{self._weights_per_gpu(shape, filled) / GIB:.1f} GiB of weights per GPU leave no room "
+                f"for a KV cache on {device.name} ({device.memory_gib or 0:.0f} GiB)"
             )
         context = self.context_tokens(config) or 0
         if self.needs_whole_context and capacity is not None and capacity < context:
@@ -144,7 +144,9 @@ class Sharded(Description):
         return max(per_stage / count(filled, self.pp) - offloaded, 0)
 
     def pinned_revision(self) -> list[str]:
-        return ["--revision", self.facts.revision] if self.facts.revision else []
+        return (
+            ["--revision", self.facts.revision] if self.facts.revision and not self.facts.model_path else []
+        )
 
 
 def _splits(shape: ModelShape, tp: int) -> bool:

@@ -51,7 +51,7 @@ class Space:
         self._check_roles()
         if not study.search.skip_baseline and (reason := self.why_illegal(self.baseline)):
             raise InputError(
-                f"The baseline cannot start: {reason}. Change engine.config or hardware, or choose another model."
+                f"The baseline cannot start: {reason}. Change engine.config, hardware or the model."
             )
 
     def canonical(self, config: Config) -> Config:
@@ -106,7 +106,9 @@ class Space:
             return reason
         context = engine.context_tokens(config) or math.inf
         if context < self.longest_request_tokens and context < (engine.context_tokens(self.baseline) or 0):
-            return f"its context of {context:,} tokens is below the longest request's {self.longest_request_tokens:,}"
+            return (
+                f"it serves {context:,} tokens, and the longest request has {self.longest_request_tokens:,}"
+            )
         return None
 
     def configs(self) -> Iterator[Config]:
@@ -188,5 +190,5 @@ class Space:
         used = {*engine.given, *self._tuned, *engine.known_roles}
         if stray := next((flag for flag in engine.roles if flag not in used), None):
             raise InputError(
-                f"engine.roles names '{stray}', which is in neither config nor tune. {nearest_name(stray, used)}"
+                f"engine.roles: '{stray}' is in neither config nor tune. {nearest_name(stray, used)}"
             )

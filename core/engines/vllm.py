@@ -32,6 +32,7 @@ class Vllm(Sharded):
         "dp": dp,
         "pp": pp,
         "ep": _EP,
+        "device-memory-utilization": memory_share,
         "q": "quantization",
         "dcp": "decode-context-parallel-size",
         "pcp": "prefill-context-parallel-size",

@@ -1,0 +1,103 @@
+"""Getting a node ready for a study, before any device is held."""
+
+import shutil
+from pathlib import Path
+
+import psutil
+
+from ...core.devices import Device, Node
+from ...core.engines.facts import EngineFacts, ModelShape
+from ...core.engines.gguf_shape import shape_from_gguf
+from ...core.engines.shape import shape_from_config
+from ...core.engines.space import DESCRIPTIONS
+from ...core.errors import InputError
+from ...core.gguf_header import read_header
+from ...core.programs import find_program
+from ...core.sim.engine import simulated_facts
+from ...core.spec import Study
+from ..environment import user_environment
+from ..model_files import ModelFiles, fetch_checkpoint, fetch_gguf, read_config
+from .installed import read_usage
+from .launchers import LAUNCHERS
+from .secrets import read_secrets
+
+_USUAL_VOCAB_SIZE = 32000
+"""Nearly every model has at least this many tokens."""
+
+
+def prepare(study: Study, node: Node, device: Device) -> EngineFacts:
+    """Finds the program and fetches the model. A second call on the same node is quick."""
+    spec = study.engine
+    read_secrets(spec.secrets)
+    alike = max(sum(other.kind == device.kind for other in node.devices), 1)
+    if spec.kind == "simulated":
+        return simulated_facts(study, device=device, devices_per_node=alike)
+    facts = EngineFacts(
+        version=None,
+        model_fingerprint=study.model,
+        device=device,
+        devices_per_node=alike,
+        cpus=node.cpus,
+        vocab_size=spec.vocab_size or _USUAL_VOCAB_SIZE,
+    )
+    if spec.kind == "command":
+        _check_command(study, node)
+        return facts
+    description = DESCRIPTIONS[spec.kind]
+    program = find_program(description.program[0], spec.program, gpu=device.is_gpu and not device.logical)
+    usage = read_usage(program, LAUNCHERS[spec.kind], spec.env)
+    defaults = {flag: value for flag, value in usage.defaults.items() if flag in description.known_roles}
+    if defaults.get("threads") == -1:
+        defaults["threads"] = psutil.cpu_count(logical=False) or node.cpus
+    files, shape, vocab_size = _model(study)
+    return facts.replace(
+        version=usage.version,
+        flags=usage.flags,
+        aliases=usage.aliases,
+        defaults=defaults,
+        program=[str(program)],
+        model_fingerprint=files.fingerprint,
+        model_path=None if files.revision and files.path.is_dir() else str(files.path),
+        revision=files.revision,
+        shape=shape,
+        vocab_size=spec.vocab_size or vocab_size or _USUAL_VOCAB_SIZE,
+    )
+
+
+def on_this_node(study: Study, facts: EngineFacts) -> EngineFacts:
+    """The facts may have been read on another node, whose paths differ. The model stays the pinned one."""
+    spec = study.engine
+    if facts.program and not Path(facts.program[0]).exists():
+        on_gpu = facts.device.is_gpu and not facts.device.logical
+        program = find_program(DESCRIPTIONS[spec.kind].program[0], spec.program, gpu=on_gpu)
+        facts = facts.replace(program=[str(program)])
+    if facts.revision and facts.model_path and not Path(facts.model_path).exists():
+        facts = facts.replace(model_path=str(fetch_gguf(study.model, facts.revision).path))
+    return facts
+
+
+def _model(study: Study) -> tuple[ModelFiles, ModelShape | None, int | None]:
+    if study.engine.kind == "llama-server" or study.model.lower().endswith(".gguf"):
+        files = fetch_gguf(study.model, study.engine.revision)
+        header = read_header(files.path)
+        return files, shape_from_gguf(header), header.vocab_size
+    files = fetch_checkpoint(study.model, study.engine.revision)
+    config = read_config(files.path)
+    try:
+        shape = shape_from_config(config)
+    except InputError:
+        # The engine may know an architecture that we do not. Its launches then decide what is legal.
+        vocab_size = config.get("vocab_size")
+        return files, None, vocab_size if isinstance(vocab_size, int) else None
+    return files, shape, shape.vocab_size
+
+
+def _check_command(study: Study, node: Node) -> None:
+    argv = study.engine.argv
+    if not any("{port}" in word for word in argv):
+        raise InputError('engine.argv needs the server\'s command line, with "{port}" where its port goes.')
+    if not shutil.which(argv[0], path=(user_environment() | study.engine.env).get("PATH")):
+        raise InputError(
+            f"engine.argv starts with '{argv[0]}', which is not a program on {node.hostname}. "
+            "Give its full path, and each argument as an item of its own."
+        )

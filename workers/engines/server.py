@@ -1,0 +1,134 @@
+"""One run of an engine's process, from its command line to its log."""
+
+import json
+import os
+import re
+import secrets
+import signal
+import sys
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from ...core.engines.facts import EngineInfo, Failure, FailureKind
+from ...core.engines.failures import classify
+from ...core.engines.space import Space
+from ...core.record import Config
+from ..environment import user_environment
+from ..seat import Seat
+from .endpoint import HOST, Endpoint, free_port
+from .launchers import LAUNCHERS
+from .secrets import filtered_argv, read_secrets, scrub
+
+_POLL_S = 0.1
+_NAME_CHECKS = 4
+"""Two servers can share a port, and the kernel then picks one for each connection."""
+_LOG_BYTES_READ = 8 << 20
+
+
+class Server:
+    def __init__(self, seat: Seat, space: Space, config: Config, label: str) -> None:
+        self._space, self._spec = space, space.study.engine
+        self._launcher = launcher = LAUNCHERS[self._spec.kind]
+        self._secrets = read_secrets(self._spec.secrets)
+        env = {**launcher.env, **self._spec.env, **self._secrets}
+        # The user's own OPENAI_API_KEY is for their LLM: a `command` gets it only if the study names it.
+        inherited = {} if self._spec.kind == "command" else user_environment()
+        self.endpoint = Endpoint(free_port(), (inherited | env).get(launcher.key_variable or ""))
+        token = secrets.token_hex(4)
+        self.model_name = f"fleettune-{token}"
+        self.log_path = seat.log_dir / f"{re.sub(r'[^A-Za-z0-9_.+]+', '-', label)[:120]}-{token}.log"
+        self._healthy_at_byte: int | None = None
+        self._started_s = time.monotonic()
+        argv = filtered_argv(self._argv(config), self._spec.secrets)
+        self.process = seat.spawn(argv, log_path=self.log_path, env=env, stop_s=self._spec.timeouts.stop_s)
+
+    def await_health(self, give_up: Callable[[], bool]) -> Failure | None:
+        limit_s = self._spec.timeouts.launch_s
+        while not self.is_healthy(min(5, limit_s)):
+            if self.process.wait(_POLL_S) is not None or give_up():
+                return self.death()
+            if time.monotonic() - self._started_s > limit_s:
+                advice = "raise engine.timeouts.launch_s if it was still loading or compiling"
+                return self.failure("timeout", f"not healthy after {limit_s:g} s; {advice}")
+        return self._check_name() or (None if self.process.poll() is None else self.death())
+
+    def is_healthy(self, timeout_s: float) -> bool:
+        return self.endpoint.get(self._spec.health_path, timeout_s) is not None
+
+    def mark_ready(self) -> EngineInfo:
+        """What the engine says of itself. Its log up to here no longer counts as a cause of failure."""
+        facts, launcher, log = self._space.facts, self._launcher, self._log()
+        self._healthy_at_byte = self.log_path.stat().st_size
+        text = f"{self.endpoint.get('/metrics') if launcher.kv_patterns else ''}\n{log}"
+        capacities = (_number(pattern, text) for pattern in launcher.kv_patterns)
+        stated = self.endpoint.get_field(launcher.version_path, "version") if launcher.version_path else None
+        found = {flag: _number(pattern, log) for flag, pattern in self._space.description.log_values.items()}
+        warnings = self._space.description.log_warnings(log)
+        if isinstance(stated, str) and facts.version and stated.split("+")[0] != facts.version.split("+")[0]:
+            warnings.append(f"This launch is version {stated}, and the study began on {facts.version}.")
+        return EngineInfo(
+            version=stated if isinstance(stated, str) else facts.version,
+            launch_s=time.monotonic() - self._started_s,
+            kv_cache_tokens=next(filter(None, capacities), None),
+            effective={flag: value for flag, value in found.items() if value is not None},
+            log_path=str(self.log_path),
+            warnings=warnings,
+        )
+
+    def death(self) -> Failure:
+        code = self.process.poll()
+        if code is None:
+            return self.failure("crash", "the engine stopped serving")
+        if code >= 0:
+            return self.failure("crash", f"the engine exited with status {code}")
+        hint = ", as the kernel does when the host runs out of memory" if code == -signal.SIGKILL else ""
+        return self.failure("crash", f"the engine was killed by signal {-code}{hint}")
+
+    def failure(self, kind: FailureKind, message: str) -> Failure:
+        """Stops the engine. A cause that its log shows takes the place of the one given."""
+        log = self._log()
+        self.process.stop()
+        phase: Literal["launch", "probe"] = "launch" if self._healthy_at_byte is None else "probe"
+        given = Failure(kind=kind, phase=phase, message=self.scrub(message), log_path=str(self.log_path))
+        return classify(log, self._space.description.failures, given)
+
+    def scrub(self, text: str) -> str:
+        return scrub(text, self._secrets.values())
+
+    def _argv(self, config: Config) -> list[str]:
+        space, port = self._space, self.endpoint.port
+        if self._spec.kind != "simulated":
+            return space.description.serving_argv(config, HOST, port, self.model_name)
+        setup = {
+            "study": space.study.model_dump(mode="json"),
+            "facts": space.facts.model_dump(mode="json"),
+            "longest_request_tokens": space.longest_request_tokens,
+            "config": config,
+        }
+        path = self.log_path.with_suffix(".json")
+        path.write_text(json.dumps(setup))
+        address = ["--host", HOST, "--port", str(port), "--served-model-name", self.model_name]
+        return [sys.executable, "-P", "-m", f"{__package__}.simulated_server", "--setup", str(path), *address]
+
+    def _check_name(self) -> Failure | None:
+        spec, label = self._spec, self._space.study.model
+        if spec.kind == "command" and not any("{served_name}" in word for word in spec.argv):
+            names = self.endpoint.model_names() or [label]
+            self.model_name = label if label in names else names[0]
+            return None
+        for _ in range(_NAME_CHECKS):
+            if (names := self.endpoint.model_names()) and self.model_name not in names:
+                message = f"another server answers on port {self.endpoint.port}: it serves {names[0][:100]}"
+                return self.failure("node", message)
+        return None
+
+    def _log(self) -> str:
+        with self.log_path.open("rb") as log:
+            log.seek(max(self._healthy_at_byte or 0, log.seek(0, os.SEEK_END) - _LOG_BYTES_READ))
+            return log.read().decode(errors="replace")
+
+
+def _number(pattern: str, text: str) -> int | None:
+    found = re.search(pattern, text)
+    return int(found[1].replace(",", "")) if found else None

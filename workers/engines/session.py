@@ -1,0 +1,158 @@
+"""One trial on a node: launch the engine, probe it, stop it."""
+
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+
+from ...core.engines.facts import EngineFacts, EngineInfo, Failure
+from ...core.engines.space import Space
+from ...core.errors import FleettuneError
+from ...core.outcomes import Playback, Status
+from ...core.probe import Probe, ProbePlan
+from ...core.record import Config
+from ...core.schedule import Requests, Schedule
+from ...core.slo import Slo
+from ...core.spec import Study
+from ...core.traces.workload import Workload
+from ...core.verdict import judge
+from ..load.player import Target, play
+from ..seat import Seat
+from .prepare import on_this_node
+from .scraper import Scraper, scrape
+from .server import Server
+
+_SHORT_TOKENS = 8
+_EXIT_WAIT_S = 1.0
+"""A server that is dying breaks its streams a moment before it exits."""
+_BROKEN = (Status.ERROR, Status.CUT_STREAM)
+_ABANDONED = (Status.CANCELLED, Status.TIMEOUT)
+
+
+class EngineSession:
+    """`close` may be called from another thread, and ends a launch or a probe at once."""
+
+    def __init__(
+        self, seat: Seat, study: Study, facts: EngineFacts, workload: Workload, config: Config, label: str
+    ) -> None:
+        self._seat, self._study, self._workload, self._label = seat, study, workload, label
+        self._space = Space(study, on_this_node(study, facts), workload.longest_request_tokens)
+        self._config = self._space.canonical(config)
+        self._server: Server | None = None
+        self._closed = threading.Event()
+        self._must_relaunch = self._may_be_busy = False
+
+    def launch(self) -> EngineInfo | Failure:
+        """Returns once the engine is healthy, known to be ours, and warm."""
+        if self._server:
+            self._server.process.stop()
+            self._seat.wait_until_free()
+        self._must_relaunch = self._may_be_busy = False
+        self._server = server = Server(self._seat, self._space, self._config, self._label)
+        if failure := server.await_health(self._closed.is_set) or self._warm_up(server):
+            return failure
+        info = server.mark_ready()
+        return info.replace(warnings=[*self._seat.warnings, *info.warnings])
+
+    def probe(self, plan: ProbePlan) -> tuple[Probe, bytes] | Failure:
+        # Clearing up after a probe waits until the next, so that a trial's last one costs nothing more.
+        stale = self._must_relaunch or (self._may_be_busy and not self._await_idle(self._running()))
+        if stale and isinstance(launched := self.launch(), Failure):
+            return launched
+        server, study = self._running(), self._study
+        schedule = self._workload.schedule(plan)
+        with Scraper(server.endpoint, self._space.description.metrics) as scraper:
+            if not schedule.primers:
+                scraper.begin()
+            playback = self._play(server, schedule, plan, study.slo, scraper)
+        if failure := self._fault(server, playback):
+            return failure
+        outcomes = playback.outcomes
+        self._may_be_busy = bool(np.isin(outcomes.status, _ABANDONED).any())
+        self._must_relaunch = self._may_be_busy and plan.after_stop == "relaunch"
+        probe = judge(
+            plan,
+            study.slo,
+            playback,
+            duration_s=schedule.duration_s,
+            trace_hash=self._workload.trace_hash,
+            metrics=scraper.finish(),
+        )
+        return probe, outcomes.to_bytes()
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._server:
+            self._server.process.stop()
+
+    def _running(self) -> Server:
+        if self._server is None:
+            raise FleettuneError("The engine has not been launched.")
+        return self._server
+
+    def _play(
+        self, server: Server, schedule: Schedule, plan: ProbePlan, slo: Slo, scraper: Scraper | None = None
+    ) -> Playback:
+        spec, endpoint = self._study.engine, server.endpoint
+        playback = play(
+            schedule,
+            Target(endpoint.url, server.model_name, self._space.facts.vocab_size, spec.api, endpoint.api_key),
+            plan,
+            slo,
+            spec.timeouts,
+            lambda: self._closed.is_set() or server.process.poll() is not None,
+            watch=lambda _: scraper.begin() if scraper else None,
+        )
+        outcomes = playback.outcomes
+        outcomes.errors = {index: server.scrub(message) for index, message in outcomes.errors.items()}
+        return replace(playback, warnings=tuple(map(server.scrub, playback.warnings)))
+
+    def _fault(self, server: Server, playback: Playback) -> Failure | None:
+        stall_s = self._study.engine.timeouts.stall_s
+        broken = bool(np.isin(playback.outcomes.status, _BROKEN).any())
+        if server.process.wait(_EXIT_WAIT_S if broken else 0) is not None or self._closed.is_set():
+            return server.death()
+        if playback.stalled:
+            return server.failure("hang", f"the engine had requests and sent nothing for {stall_s:g} s")
+        return server.death() if broken and not server.is_healthy(stall_s) else None
+
+    def _warm_up(self, server: Server) -> Failure | None:
+        """Short, usual and long prompts together, for every replica, so no probe pays for a first use."""
+        lengths = self._workload.profile.prompt_tokens
+        room = (self._space.context_tokens(self._config) or np.inf) - _SHORT_TOKENS - 1
+        prompts = [max(int(min(tokens, room)), 1) for tokens in (_SHORT_TOKENS, lengths.p50, lengths.p95)]
+        replicas = self._space.role_value(self._config, "data_parallel")
+        playback = self._send(server, prompts * (replicas if isinstance(replicas, int) else 1))
+        if failure := self._fault(server, playback):
+            return failure
+        if np.isin(playback.outcomes.status, _BROKEN).all():
+            error = next(iter(playback.outcomes.errors.values()), "no tokens came")
+            return server.failure("config", f"the engine is healthy but served no request: {error}")
+        return None
+
+    def _await_idle(self, server: Server) -> bool:
+        """An engine may go on with requests whose client has left, and the next probe would pay for them."""
+        names = self._space.description.metrics
+        deadline_s = time.monotonic() + self._study.engine.timeouts.stall_s
+        while names and (values := scrape(server.endpoint, names)):
+            if not any(any(values.get(name, ())) for name in names.running + names.waiting):
+                return True
+            if time.monotonic() > deadline_s or self._closed.wait(0.1):
+                return self._closed.is_set()
+        # With no metrics, a request that has been through the queue shows that the queue is empty.
+        return not self._send(server, [_SHORT_TOKENS]).stalled
+
+    def _send(self, server: Server, prompt_tokens: list[int]) -> Playback:
+        """Prompts that share nothing with each other or with any probe."""
+        count = len(prompt_tokens)
+        requests = Requests(
+            at_s=np.zeros(count),
+            prompt_tokens=np.array(prompt_tokens, np.int64),
+            output_tokens=np.full(count, _SHORT_TOKENS, np.int64),
+            salts=np.random.default_rng().integers(2**64, size=count, dtype=np.uint64),
+            block_ids=np.zeros(0, np.uint64),
+            block_offsets=np.zeros(count + 1, np.int64),
+            block_tokens=16,
+        )
+        return self._play(server, Schedule(requests, 1), ProbePlan(load=1, stop="never"), Slo())
