@@ -53,7 +53,8 @@ def should_stop(plan: ProbePlan, slo: Slo, outcomes: Outcomes, now_s: float) -> 
     """Whether a running probe should send no more."""
     if plan.stop == "never":
         return False
-    return int(any_miss(misses(outcomes, slo, now_s)).sum()) > misses_allowed(len(outcomes), slo)
+    allowed = misses_allowed(max(len(outcomes), plan.min_requests), slo)
+    return int(any_miss(misses(outcomes, slo, now_s)).sum()) > allowed
 
 
 def backlog_growing(outcomes: Outcomes) -> bool:
