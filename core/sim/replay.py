@@ -139,6 +139,11 @@ class Replay:
             },
         )
 
+    def peaks(self) -> tuple[int, int]:
+        """The most requests that one replica ran at once, and the most tokens that one held."""
+        replicas = self._replicas
+        return max(one.running_max for one in replicas), max(one.used_tokens_max for one in replicas)
+
     def metrics(self, end_s: float) -> EngineMetrics:
         """As vLLM's, the mean times are of the requests that ended."""
         replicas = self._replicas
@@ -154,14 +159,14 @@ class Replay:
         waited_s = np.fmin(times_s[:, 1], end_s + self.priming_s) - times_s[:, 0]
         queried = sum(replica.queried_tokens for replica in replicas)
         hits = sum(replica.hit_tokens for replica in replicas)
-        used = max(replica.used_tokens_max for replica in replicas)
+        running, used = self.peaks()
         return EngineMetrics(
             queue_ms=means_ms[0],
             prefill_ms=means_ms[1],
             decode_ms=means_ms[2],
             waiting_mean=waited_s.sum() / end_s if end_s else 0,
             waiting_max=sum(replica.waiting_max for replica in replicas),
-            running_max=max(replica.running_max for replica in replicas),
+            running_max=running,
             preemptions=sum(replica.preemptions for replica in replicas),
             kv_use_max=min(used / self._deployment.kv_cache_tokens, 1),
             prefix_hit_rate=hits / queried if queried else None,

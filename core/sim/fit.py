@@ -1,0 +1,80 @@
+"""Fitting the cost parameters to measurements, held near their priors where the data say little."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import exp
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .costs import Costs
+
+Residuals = Callable[[Costs], NDArray[np.float64]]
+"""Predicted less measured, in standard deviations. NaN is left out."""
+
+Group = tuple[float, tuple[str, ...]]
+"""The prior's deviation, in logarithms, of one factor; and the fields that it scales."""
+
+_ON_ONE_GPU: tuple[Group, ...] = (
+    (0.3, ("matmul_efficiency", "attention_efficiency")),
+    (0.2, ("weight_read_efficiency",)),
+    (0.3, ("kv_read_efficiency",)),
+    (0.6, ("step_s", "layer_s", "eager_layer_s")),
+    (0.7, ("sequence_s",)),
+    (1.0, ("request_s", "prompt_token_s")),
+)
+_BETWEEN_GPUS: tuple[Group, ...] = ((0.4, ("link_efficiency",)), (0.4, ("collective_s",)))
+_NUDGE = 0.3
+"""In deviations, as is the next. Smaller differences would measure the scheduler's chaos."""
+_LONGEST_MOVE = 2.0
+_OUTLIER = 3.0
+_CONVERGED = 0.05
+
+
+def fit_costs(
+    residuals: Residuals, *, communication: bool, sketch: Residuals | None = None, rounds: int = 3
+) -> Costs:
+    """Gauss-Newton on a Cauchy loss. `sketch` is a cheaper stand-in for `residuals`, used only for slopes."""
+    groups = _ON_ONE_GPU + (_BETWEEN_GPUS if communication else ())
+    slopes_of = sketch or residuals
+
+    def costs_at(point: NDArray[np.float64]) -> Costs:
+        prior = Costs()
+        scaled = {
+            name: getattr(prior, name) * exp(deviation * place)
+            for (deviation, names), place in zip(groups, point.tolist(), strict=True)
+            for name in names
+        }
+        return replace(prior, **scaled)
+
+    def loss(point: NDArray[np.float64], errors: NDArray[np.float64]) -> float:
+        return float(_OUTLIER**2 * np.log1p((errors / _OUTLIER) ** 2).sum() + point @ point)
+
+    unit = np.eye(len(groups))
+    point = np.zeros(len(groups))
+    errors = np.nan_to_num(residuals(costs_at(point)))
+    for _ in range(rounds):
+        base = sketch(costs_at(point)) if sketch else errors
+        nudged = np.array([slopes_of(costs_at(point + _NUDGE * axis)) for axis in unit])
+        slopes = np.nan_to_num(nudged - base).T / _NUDGE
+        move = _best_move(point, errors, slopes)
+        before = loss(point, errors)
+        for share in (1, 0.4):
+            tried = np.nan_to_num(residuals(costs_at(point + share * move)))
+            if loss(point + share * move, tried) < before:
+                point, errors = point + share * move, tried
+                break
+        if before - loss(point, errors) <= max(_CONVERGED * before, 1):
+            break
+    return costs_at(point)
+
+
+def _best_move(
+    point: NDArray[np.float64], errors: NDArray[np.float64], slopes: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """Of the linear model, by reweighted least squares."""
+    move = np.zeros(len(point))
+    for _ in range(5):
+        weighted = slopes.T / (1 + ((errors + slopes @ move) / _OUTLIER) ** 2)
+        move = -np.linalg.solve(weighted @ slopes + np.eye(len(point)), weighted @ errors + point)
+    return move / max(float(np.abs(move).max()) / _LONGEST_MOVE, 1)
