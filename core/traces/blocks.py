@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .ragged import Ids, Ints, ranges
+from .ragged import Ids, Ints, Mask, ranges
 
 
 def mix(values: Ids | Ints) -> Ids:
@@ -20,3 +20,9 @@ def path_ids(ids: Ids, offsets: Ints) -> Ids:
     sums = np.zeros(len(ids) + 1, np.uint64)
     np.cumsum(mix(mix(ids) ^ ranges(0, lengths).astype(np.uint64)), out=sums[1:])
     return sums[1:] - np.repeat(sums[offsets[:-1]], lengths)
+
+
+def among(ids: Ids, others: Ids) -> Mask:
+    """As `np.isin`, at a fraction of its cost for scrambled ids."""
+    others = np.sort(others)
+    return np.asarray(np.searchsorted(others, ids, side="right") > np.searchsorted(others, ids))

@@ -31,7 +31,6 @@ class Profile(Record):
     """The share of prompt tokens in leading blocks that were seen before. None without hash ids."""
     cold_prefix_reuse: float | None = None
     """The same, leaving out what was seen only before the window."""
-    sessions: int | None = None
 
 
 def profile_of(trace: Trace, duration_s: float, primed_blocks: Ints | None = None) -> Profile:
@@ -52,7 +51,6 @@ def profile_of(trace: Trace, duration_s: float, primed_blocks: Ints | None = Non
         interarrival_cv=gaps_s.std() / gaps_s.mean() if gaps_s.any() else 0,
         prefix_reuse=cold_reuse if primed_blocks is None else _reuse(trace, primed_blocks),
         cold_prefix_reuse=cold_reuse,
-        sessions=int(np.count_nonzero(np.bincount(trace.sessions))),
     )
 
 

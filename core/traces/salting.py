@@ -6,8 +6,8 @@ import numpy as np
 
 from ..probe import ProbePlan
 from ..schedule import Requests, Schedule
-from .blocks import mix
-from .ragged import Ids, Ints, Mask, offsets_of, ranges
+from .blocks import among, mix
+from .ragged import Ints, offsets_of, ranges
 from .sampling import Picks
 from .window import Window
 
@@ -37,8 +37,8 @@ def _primers(requests: Requests, primed_blocks: Ints) -> Requests | None:
         return None
     starts, counts = requests.block_offsets[rows], primed_blocks[rows]
     tips, firsts = np.unique(requests.block_ids[starts + counts - 1], return_index=True)
-    inner = np.sort(requests.block_ids[ranges(starts[firsts], counts[firsts] - 1)])
-    kept = np.sort(firsts[~_among(tips, inner)])
+    inner = requests.block_ids[ranges(starts[firsts], counts[firsts] - 1)]
+    kept = np.sort(firsts[~among(tips, inner)])
     rows, starts, counts = rows[kept], starts[kept], counts[kept]
     return Requests(
         at_s=np.zeros(len(rows)),
@@ -49,8 +49,3 @@ def _primers(requests: Requests, primed_blocks: Ints) -> Requests | None:
         block_offsets=offsets_of(counts),
         block_tokens=requests.block_tokens,
     )
-
-
-def _among(ids: Ids, sorted_ids: Ids) -> Mask:
-    # Several times faster than np.isin at these sizes.
-    return np.asarray(np.searchsorted(sorted_ids, ids, side="right") > np.searchsorted(sorted_ids, ids))

@@ -9,7 +9,7 @@ from ..record import Spec
 MAX_TOKENS = 100_000_000
 """In one prompt or one output."""
 Tokens = Annotated[int, Field(gt=0, le=MAX_TOKENS)]
-TimeUnit = Literal["s", "ms", "us", "ns"]
+TimeUnit = Literal["s", "ms", "us", "ns", "days"]
 
 
 class WindowSpec(Spec):

@@ -27,7 +27,7 @@ def asked_stretch(trace: Trace, window: WindowSpec, time_scale: float) -> Stretc
     first, end = np.searchsorted(trace.at_s, [start_s, end_s])
     if first == end:
         raise InputError(
-            f"The window of {window.duration_s:g} s from {window.start_s:g} s holds no request. The trace's "
+            f"The window from {window.start_s:g} s holds no request. The trace's "
             f"last is {trace.at_s[-1] / time_scale:g} s after its first. Move or widen the window."
         )
     return Stretch(int(first), int(end), start_s, min(end_s, float(trace.at_s[-1])) - start_s)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .blocks import among
 from .profile import INSTANT_S, Profile, profile_of
-from .ragged import Ints, offsets_of, row_counts
+from .ragged import Ints, offsets_of, ranges, row_counts
 from .sessions import find_sessions
 from .trace import Trace
 
@@ -22,6 +23,9 @@ class Stretch:
     start_s: float
     duration_s: float
 
+    def of(self, trace: Trace) -> Trace:
+        return trace.take(np.arange(self.first, self.end))
+
 
 @dataclass(frozen=True, eq=False)
 class Window:
@@ -29,29 +33,33 @@ class Window:
     """Times start at the window's start. Only blocks that recur are listed."""
     duration_s: float
     primed_blocks: Ints
-    """How many of each request's leading blocks were seen shortly before the window."""
 
     @property
     def request_rate(self) -> float:
         return len(self.trace) / self.duration_s
 
 
-def cut_window(trace: Trace, stretch: Stretch) -> tuple[Window, Profile]:
-    inside = trace.take(np.arange(stretch.first, stretch.end))
+def primed_blocks(trace: Trace, stretch: Stretch) -> Ints:
+    """How many leading blocks of each request in the stretch were seen shortly before it."""
     recent = np.searchsorted(trace.at_s, stretch.start_s - PRIMER_HORIZON_S)
-    before = trace.block_ids[trace.block_offsets[recent] : trace.block_offsets[stretch.first]]
-    ids, nodes, users = np.unique(inside.block_ids, return_inverse=True, return_counts=True)
-    primed = np.isin(ids, before)[nodes]
-    recurring = primed | (users > 1)[nodes]
+    offsets = trace.block_offsets[stretch.first : stretch.end + 1]
+    before = trace.block_ids[trace.block_offsets[recent] : offsets[0]]
+    return row_counts(among(trace.block_ids[offsets[0] : offsets[-1]], before), offsets - offsets[0])
+
+
+def cut_window(trace: Trace, stretch: Stretch) -> tuple[Window, Profile]:
+    inside, primed = stretch.of(trace), primed_blocks(trace, stretch)
+    _, nodes, users = np.unique(inside.block_ids, return_inverse=True, return_counts=True)
+    counts = np.maximum(primed, row_counts((users > 1)[nodes], inside.block_offsets))
     kept = replace(
         inside,
         at_s=inside.at_s - stretch.start_s,
         sessions=find_sessions(inside),
-        block_ids=_renumbered(nodes[recurring]).astype(np.uint64),
-        block_offsets=offsets_of(row_counts(recurring, inside.block_offsets)),
+        block_ids=_renumbered(nodes[ranges(inside.block_offsets[:-1], counts)]).astype(np.uint64),
+        block_offsets=offsets_of(counts),
     )
-    window = Window(kept, stretch.duration_s or INSTANT_S, row_counts(primed, inside.block_offsets))
-    return window, profile_of(kept, stretch.duration_s, window.primed_blocks)
+    window = Window(kept, stretch.duration_s or INSTANT_S, primed)
+    return window, profile_of(kept, stretch.duration_s, primed)
 
 
 def _renumbered(ids: Ints) -> Ints:

@@ -1,0 +1,46 @@
+"""A trace file's cells by field, each of which can name its place in the file."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from ..errors import InputError
+from .ragged import Ints, Mask
+
+_NUMBER_OR_DATE = re.compile(r"[\d\W]*(\d[a-zA-Z ]{0,4}[\d\W]*){0,3}|(?i:nan|n/a|null|none|-?inf|true|false)")
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    columns: dict[str, str]
+    """The file's name for each field."""
+    cells: dict[str, pl.Series]
+    """Text, unless the file has types of its own. An empty cell is null."""
+    texts: dict[str, list[Any]]
+    """The fields that hold prompts and replies."""
+    places: Ints
+    place_name: str = "line"
+    dots_may_group: bool = False
+    """Whether 1.234 could be 1234, as where spreadsheets separate with semicolons."""
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def where(self, row: int) -> str:
+        return f"{self.place_name} {self.places[row]}"
+
+    def error(self, row: int, field: str, problem: str) -> InputError:
+        value = self.cells[field][row] if field in self.cells else None
+        # Any other value could be prompt text that has slipped into the wrong column.
+        shown = f" '{value}'" if len(str(value)) <= 40 and _NUMBER_OR_DATE.fullmatch(str(value)) else ""
+        cell = f"{self.columns[field]}{'' if value is None else shown}"
+        return InputError(f"{self.source}, {self.where(row)}: {cell} {problem}")
+
+    def refuse(self, bad: Mask | pl.Series, field: str, problem: str) -> None:
+        """Raises for the first bad row, if there is one."""
+        if bad.any():
+            raise self.error(int(np.argmax(np.asarray(bad))), field, problem)
