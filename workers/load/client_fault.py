@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...core.outcomes import Outcomes, Status
+from ...core.probe import ProbePlan
 from ...core.slo import Slo
 from ...core.verdict import any_miss, misses, misses_allowed
 from .sender import PAUSE_S
@@ -17,7 +18,7 @@ _CATCH_UP_S = 0.05  # After a pause, what piled up is read within this.
 Pauses = list[tuple[float, float]]
 
 
-def client_fault(outcomes: Outcomes, slo: Slo, pauses: list[Pauses]) -> str | None:
+def client_fault(outcomes: Outcomes, plan: ProbePlan, slo: Slo, pauses: list[Pauses]) -> str | None:
     """`pauses` has an entry for each sender. They take the requests in turn."""
     if len(faulty := np.flatnonzero(outcomes.status == Status.CLIENT_FAULT)):
         return f"the client could not make {len(faulty)} requests: {outcomes.errors[int(faulty[0])]}"
@@ -26,7 +27,7 @@ def client_fault(outcomes: Outcomes, slo: Slo, pauses: list[Pauses]) -> str | No
         return f"the client fell behind: it sent {late} of {sent} requests over {LAG_LIMIT_MS} ms late"
     missed = int(any_miss(misses(outcomes, slo)).sum())
     engine_missed = int(any_miss(misses(_without_delays(outcomes, pauses), slo)).sum())
-    if engine_missed <= misses_allowed(len(outcomes), slo) < missed:
+    if engine_missed <= misses_allowed(max(len(outcomes), plan.min_requests), slo) < missed:
         return (
             f"the client fell behind: its own delays may explain {missed - engine_missed} of {missed} misses"
         )

@@ -73,7 +73,7 @@ def play(
     return Playback(
         tally.outcomes,
         stopped_at_s=replay.stopped_at_s,
-        client_fault=replay.fault or client_fault(tally.outcomes, slo, tally.pauses),
+        client_fault=replay.fault or client_fault(tally.outcomes, plan, slo, tally.pauses),
         stalled=replay.stalled,
         warnings=(*warnings, *tally.warnings()),
     )

@@ -1,0 +1,1 @@
+from support.scripted_server import serve  # noqa: F401
