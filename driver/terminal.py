@@ -12,6 +12,7 @@ from rich.table import Table
 
 Result = TypeVar("Result")
 
+NameArgument = Annotated[str, typer.Argument(help="The run's name, as `list` shows it.")]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 LedgerOption = Annotated[
     str | None,
@@ -51,7 +52,10 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         table.add_column(header, overflow="fold")
     for row in rows:
         table.add_row(*("–" if cell is None else _plain(str(cell)) for cell in row))
-    _console(stderr=False).print(table)
+    console = _console(stderr=False)
+    with console.capture() as drawn:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
 
 
 def emit(result: Result, as_json: bool, describe: Callable[[Result], None]) -> None:

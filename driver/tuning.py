@@ -1,10 +1,13 @@
 """Running and resuming studies, several at once, on one ledger and one fleet."""
 
+from __future__ import annotations
+
 import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..cluster.ledger.connect import open_ledger
 from ..core.errors import FleettuneError, InputError
@@ -12,12 +15,15 @@ from ..core.ledger import Ledger
 from ..core.spec import Study
 from ..core.specfile import load_study, with_absolute_paths
 from ..core.traces.workload import load_workload
-from .fleet import Fleet, open_fleet
+from .fleet import open_fleet
 from .study import events as ev
 from .study.inputs import CheckedStudy, is_virtual
 from .study.job import StudyJob
 from .study.result import StudyResult, read_result
 from .study.state import StudyState
+
+if TYPE_CHECKING:
+    from .fleet import Fleet
 
 Progress = Callable[[str, StudyState, ev.Event], None]
 """Called with a study's name after each of its events."""

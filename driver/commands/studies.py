@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..terminal import JsonFlag, LedgerOption, RayOption, emit, show, show_table
+from ..terminal import JsonFlag, LedgerOption, NameArgument, RayOption, emit, show, show_table
 
 if TYPE_CHECKING:
     from ...core.ledger import RunSummary
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from ..study.result import StudyResult
 
 app = typer.Typer()
-Name = Annotated[str, typer.Argument(help="The study's name, as `list` shows it.")]
 
 
 def _end_on_sigterm_as_on_ctrl_c() -> None:
@@ -63,7 +62,9 @@ def tune(
 
 
 @app.command()
-def resume(name: Name, ray: RayOption = None, ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
+def resume(
+    name: NameArgument, ray: RayOption = None, ledger: LedgerOption = None, as_json: JsonFlag = False
+) -> None:
     """Finish an interrupted study within its original budget."""
     from .. import tuning
     from ..study.display import say_progress
@@ -88,7 +89,7 @@ def demo(
 
 
 @app.command()
-def status(name: Name, ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
+def status(name: NameArgument, ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
     """Show a study, running or ended."""
     from .. import results
     from ..study.display import show_results
@@ -105,7 +106,7 @@ def list_runs(ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
 
 
 @app.command()
-def cancel(name: Name, ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
+def cancel(name: NameArgument, ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
     """End a study or bench job. `resume` can take it up again."""
     from .. import results
 

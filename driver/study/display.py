@@ -16,9 +16,10 @@ def progress_lines(state: StudyState, event: ev.Event) -> list[str]:
         case ev.StudyQueued():
             return [f"SLO: {event.study.slo.describe()}", *event.notes]
         case ev.StudyPrepared():
-            version = event.facts.version or "(version unknown)"
+            kind, version = state.queued.study.engine.kind, event.facts.version
+            engine = kind if version in (None, kind) else f"{kind} {version}"
             return [
-                f"Engine: {state.queued.study.engine.kind} {version} on {event.facts.device.name}",
+                f"Engine: {engine} on {event.facts.device.name}",
                 *event.notes,
             ]
         case ev.StudyResumed():
@@ -66,9 +67,9 @@ def show_results(results: StudyResult | Sequence[StudyResult]) -> None:
 
 
 def _show_result(result: StudyResult) -> None:
-    label = ", SIMULATED" if result.simulated else ""
+    engine = "SIMULATED" if result.simulated else result.engine
     show(
-        f"{result.name}: {result.state} ({result.engine}{label}, {result.gpu_seconds / 60:.3g} GPU-minutes)",
+        f"{result.name}: {result.state} ({engine}, {result.gpu_seconds / 60:.3g} GPU-minutes)",
         "bold",
     )
     show(f"SLO: {result.study.slo.describe()}")
@@ -144,5 +145,6 @@ def _show_answer(result: StudyResult, best: Trial) -> None:
     show()
     show_table([result.unit, "Trial", "GPUs", "In the search", "Confirmed (90% interval)", "Safe rate"], rows)
     show()
-    show(f"Launch the winner{'' if result.confirmed else ' (unconfirmed)'} with:")
+    labels = ["simulated"] * result.simulated + ["unconfirmed"] * (not result.confirmed)
+    show(f"Launch the winner{''.join(f' ({label})' for label in labels)} with:")
     show(f"  {shlex.join(best.command)}")

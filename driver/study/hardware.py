@@ -1,16 +1,21 @@
 """Choosing the one device type that all of a study's trials run on, and readying nodes for it."""
 
+from __future__ import annotations
+
 import math
 import threading
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ...core.devices import Device, Node
 from ...core.engines.facts import EngineFacts
 from ...core.errors import FleettuneError, InputError
 from ...core.spec import Hardware, Study
 from ...workers.engines.prepare import prepare
-from ..fleet import Fleet
+
+if TYPE_CHECKING:
+    from ..fleet import Fleet
 
 
 def _offered(node: Node, hardware: Hardware) -> list[Device]:

@@ -1,9 +1,12 @@
 """One study from its file, or from its ledger, to its end."""
 
+from __future__ import annotations
+
 import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ...core.engines.facts import EngineFacts
 from ...core.engines.space import Space
@@ -12,7 +15,6 @@ from ...core.ledger import Fenced, Ledger, Writer
 from ...core.sim.engine import simulated_facts
 from ...core.spec import Study
 from ...core.traces.workload import Workload
-from ..fleet import Fleet
 from . import budget
 from . import events as ev
 from .executor import Executor
@@ -25,6 +27,9 @@ from .setup import Setup
 from .state import StudyState
 from .virtual_executor import VirtualExecutor
 
+if TYPE_CHECKING:
+    from ..fleet import Fleet
+
 
 @dataclass
 class StudyJob:
@@ -34,12 +39,12 @@ class StudyJob:
     resuming: bool = False
 
     @classmethod
-    def new(cls, ledger: Ledger, checked: CheckedStudy) -> "StudyJob":
+    def new(cls, ledger: Ledger, checked: CheckedStudy) -> StudyJob:
         writer = ledger.create("study", checked.study.name)
         return cls(writer, queue_study(writer, checked), checked.workload)
 
     @classmethod
-    def reopened(cls, ledger: Ledger, name: str) -> "StudyJob":
+    def reopened(cls, ledger: Ledger, name: str) -> StudyJob:
         refuse_changed_files(name, read_state(ledger, name)[0].queued)
         writer = ledger.reopen(name)
         # Read again: until now another driver could have written.

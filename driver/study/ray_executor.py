@@ -1,9 +1,12 @@
 """Runs a study's launches on the fleet: one thread for each, speaking to a device-exclusive actor."""
 
+from __future__ import annotations
+
 import queue
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from ...core.devices import DeviceRequest, Node
 from ...core.engines.facts import Failure
@@ -11,11 +14,13 @@ from ...core.errors import FleettuneError
 from ...core.probe import ProbePlan
 from ...core.trial import Trial
 from ...workers.engines.session import EngineSession
-from ..fleet import Fleet, Lease
 from . import events as ev
 from .executor import Report, launch_report, probe_report
 from .llm import ask
 from .setup import Setup
+
+if TYPE_CHECKING:
+    from ..fleet import Fleet, Lease
 
 POLL_S = 0.1
 CLOSE_GRACE_S = 30

@@ -3,6 +3,7 @@
 from ...core.confirmation import Confirmed
 from ...core.probe import Probe
 from ...core.record import Config, ConfigValue
+from ...core.traces.profile import Profile
 from ...core.trial import Trial
 
 
@@ -43,3 +44,12 @@ def describe_confirmed(confirmed: Confirmed) -> str:
     if rate is None:
         return f"held in {sum(map(bool, confirmed.rounds))} of {len(confirmed.rounds)} rounds"
     return f"{rate.value:.3g} ({rate.low:.3g} to {rate.high:.3g})"
+
+
+def describe_profile(profile: Profile) -> str:
+    reuse = "unknown" if profile.prefix_reuse is None else f"{profile.prefix_reuse:.0%}"
+    return (
+        f"{profile.requests:,} requests in {profile.duration_s:.0f} s; prompts of {profile.prompt_tokens.p50:,.0f} "
+        f"tokens (p95 {profile.prompt_tokens.p95:,.0f}), outputs of {profile.output_tokens.p50:,.0f} "
+        f"(p95 {profile.output_tokens.p95:,.0f}); prefix reuse {reuse}."
+    )

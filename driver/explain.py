@@ -1,0 +1,89 @@
+"""A study told step by step."""
+
+from typing import Literal
+
+from ..cluster.ledger.connect import open_ledger
+from ..core.record import Record
+from ..core.trial import Trial
+from ..harness.incumbent import incumbent
+from ..harness.llm_proposer import why_rejected
+from .study.recorded import RecordedStudy, read_recorded
+from .study.wording import describe_config, describe_probe, describe_profile, describe_score
+
+
+class Step(Record):
+    kind: Literal["workload", "llm", "trial", "stop", "confirmation", "conclusion"]
+    title: str
+    lines: list[str] = []
+    trial: int | None = None
+
+
+class Explanation(Record):
+    name: str
+    simulated: bool
+    steps: list[Step]
+
+
+def explain(name: str, *, ledger: str | None = None) -> Explanation:
+    with open_ledger(ledger) as store:
+        recorded = read_recorded(store, name)
+    result = recorded.result
+    opening = [
+        describe_profile(result.profile),
+        f"SLO: {result.study.slo.describe()}.",
+        *recorded.state.notes,
+    ]
+    steps = [Step(kind="workload", title="Workload", lines=opening)]
+    for trial in result.trials:
+        steps += [*_llm_steps(recorded, trial.id), _trial_step(recorded, trial)]
+    steps += _llm_steps(recorded, len(result.trials) + 1)
+    if result.stop_reason:
+        steps.append(
+            Step(
+                kind="stop",
+                title=f"{result.stop_id}: {result.stop_reason}",
+                lines=[result.stop_evidence or ""],
+            )
+        )
+    if result.turns:
+        turns = [f"Round {turn.round}, trial {turn.parent}: {describe_score(turn)}" for turn in result.turns]
+        steps.append(Step(kind="confirmation", title=f"Confirmation, in {result.unit}", lines=turns))
+    steps.append(
+        Step(kind="conclusion", title=result.conclusion, lines=[result.error] if result.error else [])
+    )
+    return Explanation(name=name, simulated=result.simulated, steps=steps)
+
+
+def _llm_steps(recorded: RecordedStudy, trial_id: int) -> list[Step]:
+    steps = []
+    for exchange in recorded.state.exchanges:
+        if exchange.for_trial == trial_id:
+            rejection = why_rejected(recorded.situation, exchange)
+            title = f"LLM, not taken: {rejection}" if rejection else "LLM, accepted"
+            steps.append(
+                Step(
+                    kind="llm", title=title, lines=[exchange.reply] if exchange.reply else [], trial=trial_id
+                )
+            )
+    return steps
+
+
+def _trial_step(recorded: RecordedStudy, trial: Trial) -> Step:
+    result = recorded.result
+    parent = next((each for each in result.trials if each.id == trial.parent), None)
+    change = describe_config(trial.config, parent.config if parent else None)
+    lines = [
+        f"Why ({trial.proposer}): {trial.reason}",
+        *(f"Probe at {describe_probe(p)}" for p in trial.probes),
+    ]
+    if trial.failure:
+        lines += [f"Failed in its {trial.failure.phase}: {trial.failure.message}", *trial.failure.log_lines]
+    if trial.bottleneck:
+        lines.append(f"Bottleneck {trial.bottleneck}: {trial.evidence}")
+    leads = incumbent(result.trials[: trial.id], result.study.search.tolerance) == trial
+    lines.append(
+        f"Score, in {result.unit}: {describe_score(trial)}{', the best so far' if leads else ''}. "
+        f"It cost {trial.gpu_seconds / 60:.3g} GPU-minutes."
+    )
+    title = f"Trial {trial.id}: {change}{f' (from trial {parent.id})' if parent else ''}"
+    return Step(kind="trial", title=title, lines=lines, trial=trial.id)

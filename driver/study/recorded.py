@@ -1,0 +1,32 @@
+"""A study read back from the ledger, with all that its harness could see."""
+
+from dataclasses import dataclass
+
+from ...core.engines.space import Space
+from ...core.errors import InputError
+from ...core.ledger import Ledger
+from ...harness.situation import Situation
+from .inputs import stored_workload
+from .result import StudyResult, read_state, study_result
+from .state import StudyState
+
+
+@dataclass(frozen=True)
+class RecordedStudy:
+    state: StudyState
+    result: StudyResult
+    situation: Situation
+
+
+def read_recorded(ledger: Ledger, name: str) -> RecordedStudy:
+    state, run_state = read_state(ledger, name)
+    if state.facts is None:
+        raise InputError(f"'{name}' has not reached its first trial. See `fleettune status {name}`.")
+    study, workload = state.queued.study, stored_workload(ledger, name)
+    situation = Situation(
+        study=study,
+        space=Space(study, state.facts, workload.longest_request_tokens),
+        workload=workload,
+        trials=[trial for trial in state.trials if trial.state != "interrupted"],
+    )
+    return RecordedStudy(state, study_result(name, state, run_state), situation)
