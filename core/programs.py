@@ -59,9 +59,10 @@ def find_program(name: str, setting: str | None = None, *, gpu: bool = False) ->
     try:
         _install(spec, prefix)
     except Exception as error:  # rattler's errors share no base class
+        driver = " the NVIDIA driver's version," if spec == package.cuda_spec else ""
         raise MissingProgram(
             f"{name} is not on PATH, and installing '{spec}' from {_CHANNEL} failed: {str(error).strip()}\n"
-            f"Check the network and the space in {prefix.parent}, "
+            f"Check{driver} the network and the space in {prefix.parent}, "
             f"or install {name} yourself and set {_variable(name)} to its path."
         ) from error
     if found := _which(name, prefix / "bin"):

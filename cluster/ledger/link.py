@@ -52,7 +52,7 @@ class Link:
     def __init__(
         self, client: redis.Redis, location: str, revive: Callable[[int], None] = lambda failures: None
     ) -> None:
-        """`revive` is told how often in a row a call has failed. It may start the server again, or raise."""
+        """`revive` is told how often a call's connection has broken. It may restart the server, or raise."""
         self.location = location
         self._client = client
         self._revive = revive
@@ -60,7 +60,7 @@ class Link:
 
     def call(self, request: Callable[[Any], Result], patience_s: float) -> Result:
         """Runs `request(client)`, which must be harmless to repeat, until it is answered."""
-        deadline, failures = time.monotonic() + patience_s, 0
+        deadline, failures, broken = time.monotonic() + patience_s, 0, 0
         while True:
             try:
                 result = request(self._client)
@@ -73,7 +73,8 @@ class Link:
                         f"{str(error).rstrip('.')}. Check its address, and that the server is running."
                     ) from None
                 failures += 1
-                self._revive(failures)
+                if not isinstance(error, redis.TimeoutError):  # A slow server needs only patience.
+                    self._revive(broken := broken + 1)
                 if failures == 5:
                     _log.warning("Waiting up to %g s for the ledger at %s.", patience_s, self.location)
                 # After a failover the same name leads to another server.

@@ -19,7 +19,7 @@ def find_risks(client: Any) -> list[LedgerRisk]:
     checks = (
         (
             not info.get("aof_enabled"),
-            "Persistence is off (appendonly no): a restart loses all that came after the last snapshot, if any.",
+            "Persistence is off (appendonly no): a restart loses everything since the last snapshot.",
             "Set `appendonly yes` and `appendfsync always` on the server.",
         ),
         (

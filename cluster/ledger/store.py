@@ -85,6 +85,12 @@ class RedisLedger:
     def delete(self, name: str) -> None:
         self._change("delete", name, _dead_token(self.fields(name)))
 
+    def check_unheld(self, name: str) -> None:
+        """Raises what `delete` would."""
+        now, [fields] = self._fields_of([name])
+        if _is_held(self._checked(name, fields), now):
+            raise self._held(name, fields[b"holder"])
+
     def close(self) -> None:
         for writer in self._open_writers():
             writer.close()
@@ -142,6 +148,13 @@ class RedisLedger:
     def _missing(self, name: str) -> InputError:
         return no_such_run(name, (other for other in self.names() if other != name))
 
+    def _held(self, name: str, holder_json: bytes) -> RunHeld:
+        holder = Holder.model_validate_json(holder_json)
+        return RunHeld(
+            f"'{name}' is held by process {holder.pid} on {holder.host}. Stop it with `fleettune cancel "
+            f"{name}`. If that process is gone, try again in {self._timing.lease_s:g} s."
+        )
+
     def _hold(self, token: str) -> tuple[str, str, float]:
         return token, this_process().model_dump_json(), self._timing.lease_s
 
@@ -156,11 +169,7 @@ class RedisLedger:
         if status == "damaged":
             raise self.damaged(name)
         if status == "held":
-            holder = Holder.model_validate_json(value)
-            raise RunHeld(
-                f"'{name}' is held by process {holder.pid} on {holder.host}. Stop it with `fleettune cancel "
-                f"{name}`. If that process is gone, try again in {self._timing.lease_s:g} s."
-            )
+            raise self._held(name, value)
         return value
 
 
@@ -173,10 +182,13 @@ def _dead_token(fields: Fields) -> str:
     return fields[b"token"].decode() if is_dead else ""
 
 
+def _is_held(fields: Fields, now: float) -> bool:
+    return float(fields.get(b"lease_until", 0)) > now and not _dead_token(fields)
+
+
 def _summary(name: str, fields: Fields, now: float) -> RunSummary:
     written = RunSummary.model_validate(
         {field: fields[field.encode()].decode() for field in ("kind", "state", "created_at", "updated_at")}
         | {"name": name, "details": json.loads(fields[b"details"])}
     )
-    held = float(fields.get(b"lease_until", 0)) > now and not _dead_token(fields)
-    return written.replace(state=shown_state(written.state, held))
+    return written.replace(state=shown_state(written.state, _is_held(fields, now)))

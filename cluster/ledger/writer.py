@@ -68,7 +68,7 @@ class RedisWriter:
         if not self.closed.is_set():
             self.closed.set()
             with suppress(FleettuneError):  # The lease runs out by itself.
-                self._link.change("release", self.name, self._token, patience_s=0)
+                self._link.change("release", self.name, self._token, patience_s=_WATCH_S)
 
     def _send(self, seq: int, event_id: str, payload: tuple[Any, ...]) -> tuple[str, Any]:
         hold = (self.name, self._token, self._timing.lease_s)
