@@ -1,6 +1,7 @@
 """Devices, the nodes that have them, and grants of them."""
 
 import re
+from functools import lru_cache
 
 from .errors import FleettuneError
 from .record import Record
@@ -17,6 +18,10 @@ class DeviceBusy(FleettuneError):
         self.uuid = uuid
         self.locked = locked
         """Another fleettune command has it and will let go. Otherwise a foreign process has."""
+
+
+class WorkerLost(FleettuneError):
+    """The actor or its node is gone, which says nothing about the work that it was doing."""
 
 
 class Device(Record):
@@ -51,6 +56,7 @@ class Device(Record):
         return name_matches(gpu, self.name)
 
 
+@lru_cache(4096)
 def name_matches(part: str, name: str) -> bool:
     """Whole words only, whatever the case and punctuation: L4 is not L40S, and rtx4090 is RTX 4090."""
     wanted = "".join(re.findall(r"[a-z0-9]+", part.lower()))
@@ -64,7 +70,7 @@ class Telemetry(Record):
     samples: int = 0
     max_temperature_c: float | None = None
     throttled: bool | None = None
-    """By heat, a hardware slowdown or the power brake. A power cap is normal under load and does not count."""
+    """By heat, a hardware slowdown or the power brake. A power cap is normal, and does not count."""
     throttle_reasons: list[str] = []
     mean_power_w: float | None = None
     energy_j: float | None = None

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -59,7 +60,12 @@ def _try_lock(descriptor: int) -> bool:
     return False
 
 
-def holder_of(device: Device) -> str | None:
+def holders_of(devices: Iterable[Device]) -> dict[str, str]:
+    """Who holds each of the devices that is locked, by UUID."""
+    return {device.uuid: holder for device in devices if (holder := _holder_of(device))}
+
+
+def _holder_of(device: Device) -> str | None:
     descriptor = _open(device, "lock")
     try:
         holder = _read(descriptor)
@@ -69,7 +75,7 @@ def holder_of(device: Device) -> str | None:
 
 
 def is_next(device: Device, waiting_since: float) -> bool:
-    """Joins the device's queue. Without it, a command that releases and asks again at once would never yield."""
+    """Joins the device's queue. Else a command that releases and asks again at once would never yield."""
     descriptor = _open(device, "next")
     try:
         with suppress(ValueError):

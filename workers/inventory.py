@@ -15,7 +15,7 @@ import psutil
 from ..core.devices import Device, Node
 from ..core.errors import InputError
 from . import nvml
-from .device_lock import holder_of
+from .device_lock import holders_of
 
 _LOGICAL = re.compile(r"\s*([^:]*[^:\s])\s*:\s*(\d{1,4})\s*(?::\s*(\d+(?:\.\d+)?)\s*)?")
 _MAX_LOGICAL_GPUS = 1024
@@ -103,5 +103,4 @@ def local_node() -> Node:
 def survey() -> tuple[Node, dict[str, str]]:
     """This node, and who holds each of its devices that is locked, by UUID."""
     node = local_node()
-    holders = {device.uuid: holder_of(device) for device in [*node.devices, cpu_device()]}
-    return node, {uuid: holder for uuid, holder in holders.items() if holder}
+    return node, holders_of([*node.devices, cpu_device()])

@@ -1,6 +1,5 @@
 """Devices held for one trial or benchmark, and the processes that run on them."""
 
-import os
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack

@@ -1,0 +1,169 @@
+"""Who gets which devices next. A pure function of the cluster and the claims on it."""
+
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ..core.devices import Device, DeviceRequest, Grant, Node
+from .claims import Answer, Claim, NodeType, Refusal, Waiting
+from .eligibility import Options, addable_type, all_devices, closest, describe, options, why_never
+
+OVERDUE_S = 600
+"""A claim that has waited this long goes first, however much its owner holds."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    nodes: Sequence[Node]
+    types: Sequence[NodeType] = ()
+    held_elsewhere: Mapping[str, str] = field(default_factory=dict)
+    """Devices that someone outside this allocator has for now, and who, by UUID."""
+    tenants: Mapping[str, int] = field(default_factory=dict)
+    """How many devices' worth of each node other Ray jobs hold."""
+    set_aside: frozenset[str] = frozenset()
+    """Devices to use only for a claim that no others could serve."""
+
+
+def plan(cluster: Cluster, claims: Sequence[Claim], now: float) -> dict[str, Answer]:
+    """An answer for each claim that has no grant yet, by ticket.
+
+    The owner that holds least goes first, and among equals the oldest claim.
+    """
+    round_ = _Round(cluster, claims)
+    queues: dict[str, deque[Claim]] = {}
+    for claim in sorted(claims, key=lambda claim: (claim.since, claim.ticket)):
+        if claim.grant is None:
+            queues.setdefault(claim.request.owner, deque()).append(claim)
+
+    def turn(owner: str) -> tuple[int, float]:
+        since = queues[owner][0].since
+        return -1 if now - since > OVERDUE_S else round_.shares[owner], since
+
+    answers = {}
+    while queues:
+        owner = min(queues, key=turn)
+        claim = queues[owner].popleft()
+        answers[claim.ticket] = round_.answer(claim)
+        if not queues[owner]:
+            del queues[owner]
+    return answers
+
+
+def footprint(node: Node, devices: Sequence[Device]) -> list[Device]:
+    """An engine on the CPU uses every core, so it has its node to itself."""
+    return list(devices) if devices[0].is_gpu else all_devices(node)
+
+
+class _Round:
+    def __init__(self, cluster: Cluster, claims: Sequence[Claim]) -> None:
+        self.cluster = cluster
+        self.nodes = {node.id: node for node in cluster.nodes}
+        self.shares: Counter[str] = Counter()
+        self.taken = dict(cluster.held_elsewhere)
+        self.owners: dict[str, set[str]] = {node: set() for node in self.nodes}
+        self.draining_kinds: set[str] = set()
+        self.known: dict[object, tuple[Options, bool]] = {}
+        for claim in claims:
+            if claim.grant:
+                self._book(claim.request, claim.grant)
+        for node_id, count in cluster.tenants.items():
+            # Ray does not say which cards they have. It hands out the lowest first.
+            for device in self._free(node_id, self.nodes[node_id].devices)[:count]:
+                self.taken[device.uuid] = "held by other Ray jobs"
+
+    def _book(self, request: DeviceRequest, grant: Grant) -> None:
+        self.shares[request.owner] += len(grant.devices)
+        if node := self.nodes.get(grant.node_id):
+            self.owners[node.id].add(request.owner)
+            for device in footprint(node, grant.devices):
+                self.taken[device.uuid] = f"held by {request.owner} ({request.purpose})"
+
+    def _free(self, node_id: str, devices: Sequence[Device]) -> list[Device]:
+        if not devices[0].is_gpu and any(d.uuid in self.taken for d in self.nodes[node_id].devices):
+            return []
+        return [device for device in devices if device.uuid not in self.taken]
+
+    def _options(self, claim: Claim) -> tuple[Options, bool]:
+        """Where the claim may go, and whether it is to have NVLink."""
+        request, cluster = claim.request, self.cluster
+        key = request.replace(owner="", purpose=""), frozenset(claim.refused)
+        if key not in self.known:
+            found = options(request, cluster.nodes, cluster.types, cluster.set_aside.union(claim.refused))
+            found = found or options(request, cluster.nodes, cluster.types, claim.refused)
+            # Scores are compared across trials, so one that could have NVLink waits for it.
+            linked = {node: ds for node, ds in found.items() if closest(ds, request.count)[0] == 0}
+            self.known[key] = linked or found, bool(linked)
+        return self.known[key]
+
+    def answer(self, claim: Claim) -> Answer:
+        request = claim.request
+        limit = request.owner_limit
+        if limit is not None and request.count > limit:
+            return Refusal(
+                reason=f"{request.owner} asks for {request.count} devices, over its limit of {limit}."
+            )
+        found, nvlink = self._options(claim)
+        if not found:
+            return self._without_node(claim)
+        if limit is not None and self.shares[request.owner] + request.count > limit:
+            return Waiting(reason=f"waiting for its own trials: it may hold {limit} devices at once")
+
+        free = {node_id: self._free(node_id, devices) for node_id, devices in found.items()}
+        groups = {n: closest(ds, request.count) for n, ds in free.items() if len(ds) >= request.count}
+        groups = {node_id: group for node_id, group in groups.items() if group[0] == 0 or not nvlink}
+        if not groups:
+            return self._wait(request, found, free)
+
+        def cost(node_id: str) -> tuple[bool, int, bool, bool, int]:
+            link, devices = groups[node_id]
+            idles_gpus = len(footprint(self.nodes[node_id], devices)) > len(devices)
+            # The fullest node last of all, which keeps whole nodes for large claims.
+            return (
+                node_id not in claim.prepared,
+                link,
+                idles_gpus,
+                node_id not in claim.familiar,
+                len(free[node_id]),
+            )
+
+        node = self.nodes[min(groups, key=cost)]
+        devices = groups[node.id][1]
+        grant = Grant(
+            node_id=node.id,
+            hostname=node.hostname,
+            devices=devices,
+            shared_with=sorted(self.owners[node.id]),
+            cpus=max(1, node.cpus * len(devices) // len(node.devices)) if devices[0].is_gpu else node.cpus,
+        )
+        self._book(request, grant)
+        return grant
+
+    def _without_node(self, claim: Claim) -> Answer:
+        request, cluster = claim.request, self.cluster
+        if options(request, cluster.nodes, cluster.types):
+            return Refusal(reason=" ".join(dict.fromkeys(claim.refused.values())), busy=True)
+        if addable_type(request, cluster.types):
+            return Waiting(reason=f"waiting for the autoscaler to add a node with {describe(request)}")
+        return Refusal(reason=why_never(request, cluster.nodes))
+
+    def _wait(self, request: DeviceRequest, found: Options, free: Options) -> Waiting:
+        needs = {node_id: footprint(self.nodes[node_id], devices) for node_id, devices in found.items()}
+        idle = {n: [device for device in ds if device.uuid not in self.taken] for n, ds in needs.items()}
+        node_id = max(
+            found, key=lambda n: len(free[n]) if found[n][0].is_gpu else len(idle[n]) - len(needs[n])
+        )
+        causes = list(dict.fromkeys(self.taken[d.uuid] for d in needs[node_id] if d.uuid in self.taken))
+        example = found[node_id][0]
+        wanted = f"{request.count} × {example.kind}" if example.is_gpu and not request.uuid else example.label
+        reason = f"waiting for {wanted}; on {self.nodes[node_id].hostname}: {', '.join(causes[:3])}"
+        reason += f" and {len(causes) - 3} more" if len(causes) > 3 else ""
+
+        # Small claims would take each device as it came free. So the emptiest node drains for the first large
+        # claim; only one node of a kind, so that the others stay busy.
+        large = request.count > 1 or not example.is_gpu
+        if not large or example.kind in self.draining_kinds:
+            return Waiting(reason=reason)
+        self.draining_kinds.add(example.kind)
+        for device in idle[node_id]:
+            self.taken[device.uuid] = f"kept for {request.owner} ({request.purpose})"
+        return Waiting(reason=reason, node_id=node_id)

@@ -1,0 +1,101 @@
+"""Ray's own books: what we enter in them, and what they say of other tenants and the autoscaler."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+from ray._private.state import state
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ..core.devices import Grant, Node
+from .claims import Claim, NodeType
+from .eligibility import addable_type
+
+_ACCELERATOR = "accelerator_type:"
+
+
+def on_node(node_id: str) -> dict[str, Any]:
+    """Options for a task or actor of ours. It asks for no resources, since `reserve` books them."""
+    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+
+
+def as_offered(surveyed: Node, node_id: str, resources: Mapping[str, float]) -> Node | None:
+    """The part of a host that its admin gave to Ray. A head with no CPUs offers nothing."""
+    cpus = int(resources.get("CPU", 0))
+    gpus = [device for device in surveyed.devices if device.is_gpu][: int(resources.get("GPU", 0))]
+    if not cpus or not surveyed.cpu:
+        return None
+    return surveyed.replace(id=node_id, cpus=cpus, devices=gpus or [surveyed.cpu])
+
+
+def bundle(node: Node, grant: Grant) -> dict[str, float]:
+    if not grant.devices[0].is_gpu:
+        return {"CPU": node.cpus}
+    count = len(grant.devices)
+    return {"GPU": count, "CPU": math.floor(100 * node.cpus * count / len(node.devices)) / 100}
+
+
+def reserve(node: Node, grant: Grant) -> PlacementGroup:
+    """Keeps other tenants off the grant's share of its node, until it is removed or this job ends."""
+    return ray.util.placement_group(
+        [bundle(node, grant)], bundle_label_selector=[{"ray.io/node-id": node.id}]
+    )
+
+
+def tenants(nodes: Sequence[Node], claims: Sequence[Claim]) -> dict[str, int]:
+    """For each node, how many of its devices cannot be granted for what other Ray jobs hold there."""
+    available = state.available_resources_per_node()
+    counts = {}
+    for node in nodes:
+        ours = [
+            bundle(node, claim.grant) for claim in claims if claim.grant and claim.grant.node_id == node.id
+        ]
+        totals = {"CPU": node.cpus, "GPU": sum(device.is_gpu for device in node.devices)}
+        shares = [
+            1
+            - (available.get(node.id, totals).get(name, 0) + sum(held.get(name, 0) for held in ours)) / total
+            for name, total in totals.items()
+            if total
+        ]
+        counts[node.id] = max(0, math.ceil(round(max(shares) * len(node.devices), 3)))
+    return counts
+
+
+def node_types() -> list[NodeType]:
+    """Empty unless an autoscaler has published its config."""
+    config = state.get_cluster_config()
+    return [
+        NodeType(
+            gpus=group.resources.get("GPU", 0),
+            accelerator=next(
+                (
+                    name.removeprefix(_ACCELERATOR)
+                    for name in group.resources
+                    if name.startswith(_ACCELERATOR)
+                ),
+                None,
+            ),
+        )
+        for group in (config.node_group_configs if config else [])
+        if group.max_count != 0
+    ]
+
+
+def demand(claims: Sequence[Claim], types: Sequence[NodeType]) -> list[dict[str, float]]:
+    """For `request_resources`, which takes the size that the cluster should have, so grants count too."""
+    if all(claim.grant for claim in claims):
+        return []
+    bundles = []
+    for claim in claims:
+        request = claim.request
+        if request.uuid and not claim.grant:
+            continue  # a new node would not have that device
+        node = addable_type(request, types)
+        on_cpu = not claim.grant.devices[0].is_gpu if claim.grant else (request.gpu or "").lower() == "cpu"
+        shape: dict[str, float] = {"CPU": 1} if on_cpu else {"GPU": request.count}
+        if node and node.accelerator and not on_cpu and (request.gpu or request.kind):
+            shape[_ACCELERATOR + node.accelerator] = 0.001
+        bundles.append(shape)
+    return bundles

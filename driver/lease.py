@@ -1,0 +1,121 @@
+"""Devices that a driver holds, and the actor on them."""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+import ray
+from ray import cloudpickle
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+
+from ..core.devices import Grant, WorkerLost
+from ..core.errors import FleettuneError
+
+_POLL_S = 0.5
+_UNREACHABLE_S = 120
+_CLOSE_S = 120
+
+
+def pack(target: object, args: tuple[Any, ...]) -> bytes:
+    packed: bytes = cloudpickle.dumps((target, args))
+    return packed
+
+
+def fetch(submit: Callable[[], Any], where: str, stop: Callable[[], bool] = lambda: False) -> Any:
+    """The result of a remote call, which is sent again if only the connection was lost."""
+    reference = submit()
+    unreachable_since = None
+    while not stop():
+        try:
+            if ray.wait([reference], timeout=_POLL_S)[0]:
+                return ray.get(reference)
+        except RayTaskError as error:
+            if isinstance(error.cause, FleettuneError):
+                raise error.cause from None
+            raise
+        except RayError as error:
+            unreachable_since = unreachable_since or time.monotonic()
+            if (
+                not isinstance(error, ActorUnavailableError)
+                or time.monotonic() - unreachable_since > _UNREACHABLE_S
+            ):
+                raise WorkerLost(f"The worker on {where} died, or its node left the cluster.") from error
+            time.sleep(_POLL_S)
+            reference = submit()
+    raise WorkerLost(f"The work on {where} was stopped before it finished.")
+
+
+class Lease:
+    def __init__(
+        self,
+        grant: Grant,
+        actor: Any,
+        warnings: list[str],
+        on_release: Callable[[dict[str, str], bool], None],
+    ) -> None:
+        """`on_release` gets the devices that did not come free, and whether the actor can be used again."""
+        self.grant = grant
+        self.warnings = warnings
+        self._actor = actor
+        self._on_release = on_release
+        self._granted_at = time.monotonic()
+        self._held_s: float | None = None
+        self._released = False
+        self._calls: set[str] = set()
+        self._releasing = threading.Lock()
+
+    def open(self, factory: Callable[..., object], *args: Any) -> None:
+        """Builds `factory(seat, *args)` in the actor."""
+        self._send(factory, args)
+
+    def call(self, method: str, *args: Any) -> Any:
+        """Calls a method of what `open` built. Raises WorkerLost if the actor dies or the lease is released."""
+        return self._send(method, args)
+
+    def _send(self, target: object, args: tuple[Any, ...]) -> Any:
+        call_id, work = secrets.token_hex(8), pack(target, args)
+        # It stays listed unless the actor has answered, as after Ctrl-C it may still be running there.
+        self._calls.add(call_id)
+        try:
+            if self._released:
+                raise WorkerLost(f"The devices on {self.grant.hostname} have been released.")
+            result = fetch(
+                lambda: self._actor.call.remote(call_id, work), self.grant.hostname, lambda: self._released
+            )
+        except FleettuneError as error:
+            if not isinstance(error, WorkerLost):
+                self._calls.discard(call_id)
+            raise
+        self._calls.discard(call_id)
+        if self._released:
+            # What it saw may be its engine being stopped, which says nothing of the config.
+            raise WorkerLost(f"The devices on {self.grant.hostname} were released during the call.")
+        return result
+
+    def release(self) -> float:
+        """Ends everything on the devices and gives them back. Returns the seconds that they were held."""
+        with self._releasing:
+            if self._held_s is None:
+                self._released = True
+                interrupted = bool(self._calls)
+                deadline = time.monotonic() + _CLOSE_S
+                stuck = None
+                try:
+                    # Failing that, killing the actor makes its supervisors clean up.
+                    with suppress(FleettuneError, RayError):
+                        stuck = fetch(
+                            self._actor.close.remote, self.grant.hostname, lambda: time.monotonic() > deadline
+                        )
+                finally:
+                    self._held_s = time.monotonic() - self._granted_at
+                    self._on_release(stuck or {}, stuck is not None and not interrupted)
+            return self._held_s
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()

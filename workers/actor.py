@@ -1,0 +1,74 @@
+"""What Ray runs on a node. Work arrives pickled, so that the user's HOME is back before its imports run."""
+
+import pickle
+import threading
+from typing import Any
+
+from ..core.devices import Device, Grant
+from ..core.errors import FleettuneError
+from .device_lock import holders_of
+from .environment import restore_home
+from .seat import Seat
+
+
+def run_on_node(work: bytes) -> Any:
+    restore_home()
+    function, args = pickle.loads(work)
+    return function(*args)
+
+
+class SeatActor:
+    """Holds one seat at a time, and the object that works on it. Between seats it stays warm.
+
+    Any call may be repeated when its reply was lost.
+    """
+
+    def __init__(self) -> None:
+        restore_home()
+        self._seat: Seat | None = None
+        self._tenant: Any = None
+        self._calling = threading.Lock()
+        self._last: tuple[str, Any, Exception | None] = "", None, None
+
+    def holders(self, devices: list[Device]) -> dict[str, str]:
+        return holders_of(devices)
+
+    def take(self, grant: Grant, holder: str, waiting_since: float) -> list[str]:
+        self._seat = self._seat or Seat.take(grant.devices, holder, grant.cpus, waiting_since=waiting_since)
+        return self._seat.warnings
+
+    def call(self, call_id: str, work: bytes) -> Any:
+        """Builds the object from a factory, or calls its method of a name.
+
+        The result is kept until the next call, which acknowledges it, so that a repeat does not run again.
+        """
+        with self._calling:
+            if self._last[0] != call_id:
+                try:
+                    self._last = call_id, self._run(*pickle.loads(work)), None
+                except Exception as error:
+                    self._last = call_id, None, error
+            _, result, failure = self._last
+        if failure:
+            raise failure
+        return result
+
+    def _run(self, target: Any, args: tuple[Any, ...]) -> Any:
+        if self._seat is None:
+            raise FleettuneError("The devices have been released.")
+        if isinstance(target, str):
+            return getattr(self._tenant, target)(*args)
+        self._tenant = target(self._seat, *args)
+        return None
+
+    def close(self) -> dict[str, str]:
+        """Does not wait for a call that is running. Returns the devices that did not come free, with why."""
+        seat, tenant = self._seat, self._tenant
+        self._seat = self._tenant = None
+        self._last = "", None, None
+        if seat is None:
+            return {}
+        with seat:
+            if hasattr(tenant, "close"):
+                tenant.close()
+        return seat.stuck
