@@ -106,7 +106,9 @@ def read_lines(path: Path) -> Iterator[RunLine | EntryLine]:
 
 
 def damaged(path: Path, how: str) -> InputError:
-    return InputError(f"{path} is damaged: {how}. Nothing was loaded. Copy it again, or make a new dump.")
+    return InputError(
+        f"{path} is damaged or edited: {how}. Nothing was loaded. Copy it again, or make a new dump."
+    )
 
 
 def _is_gzip(path: Path) -> bool:

@@ -159,7 +159,7 @@ class _Server:
             free = f"{shutil.disk_usage(self._folder).free / 2**20:,.0f} MiB are free there"
         except OSError as error:
             lines, free = [], str(error)
-        telling = [line for line in lines if "overcommit" not in line][-4:]
+        telling = [line for line in lines if "# WARNING" not in line][-4:]  # Those come at every start.
         return FleettuneError(
             "\n".join([f"The embedded ledger in {self._folder} {what} ({free}).", *telling])
         )

@@ -24,7 +24,11 @@ _REFUSALS: tuple[tuple[type[Exception], str, str], ...] = (
         "",
         "did not accept the password. Put the right one in the URL or in FLEETTUNE_LEDGER_PASSWORD",
     ),
-    (redis.exceptions.OutOfMemoryError, "", "is out of memory. Raise its maxmemory, or delete old runs"),
+    (
+        redis.ResponseError,
+        "used memory > 'maxmemory'",
+        "is out of memory. Raise its maxmemory, or delete old runs",
+    ),
     (redis.ResponseError, "MISCONF", "cannot write to its disk, which may be full. Make room there"),
     (redis.exceptions.NoPermissionError, "", "denies this user. Allow scripts and the keys fleettune:*"),
 )
@@ -38,13 +42,13 @@ def run_keys(name: str, space: str = "fleettune:") -> tuple[str, str, str]:
 
 
 def client_for(options: dict[str, Any]) -> redis.Redis:
-    defaults = {
+    defaults: dict[str, Any] = {
         "socket_timeout": _SOCKET_TIMEOUT_S,
         "socket_connect_timeout": _SOCKET_TIMEOUT_S,
         "encoding_errors": "surrogateescape",
     }
     # Retries are Link's, which knows how long each caller can wait.
-    fixed = {"retry": Retry(NoBackoff(), 0), "protocol": 2, "decode_responses": False}
+    fixed: dict[str, Any] = {"retry": Retry(NoBackoff(), 0), "protocol": 2, "decode_responses": False}
     return redis.Redis.from_pool(redis.ConnectionPool(**defaults | options | fixed))
 
 
@@ -80,6 +84,10 @@ class Link:
                 # After a failover the same name leads to another server.
                 self._client.connection_pool.disconnect(inuse_connections=False)
                 time.sleep(min(0.05 * failures, 1.0))
+            except KeyboardInterrupt:
+                # The reply may still come, and must not be taken for that of the driver's last event.
+                self._client.connection_pool.disconnect(inuse_connections=False)
+                raise
             else:
                 return result
 

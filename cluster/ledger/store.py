@@ -50,7 +50,6 @@ class RedisLedger:
 
     def rows(self, name: str, seq: int) -> bytes | None:
         key, _, rows_key = run_keys(name)
-        rows: bytes | None
         rows, held, written = self.read(
             lambda client: client.pipeline().hget(rows_key, seq).hlen(rows_key).hget(key, "rows").execute()
         )
@@ -58,7 +57,7 @@ class RedisLedger:
             raise no_such_run(name, self.names())
         if held != int(written):
             raise self.damaged(name)
-        return rows
+        return None if rows is None else bytes(rows)
 
     def summary(self, name: str) -> RunSummary:
         now, [fields] = self._fields_of([name])

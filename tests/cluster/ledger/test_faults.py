@@ -203,6 +203,7 @@ def test_summaries_take_two_round_trips(server, ledger, monkeypatch):
 )
 def test_risks_name_settings_that_lose_runs(server, ledger, settings, problem):
     assert ledger.risks() == []
-    server.client.config_set(*settings)
+    for name, value in zip(settings[::2], settings[1::2], strict=True):
+        server.client.config_set(name, value)
     [risk] = ledger.risks()
     assert problem in risk.problem
