@@ -1,7 +1,7 @@
 import numpy as np
 
 from fleettune.core.outcomes import Outcomes, Status
-from support.scripted_server import requests_at
+from support.socket_server import requests_at
 
 
 def make_outcomes(count, **columns):

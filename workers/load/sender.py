@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import ssl
 import time
 from collections import deque
 from collections.abc import Callable
@@ -48,7 +47,7 @@ class Sender:
 
     def __init__(self, job: Job, report: Callable[[Report], None]) -> None:
         self.target = job.target
-        self.tls = ssl.create_default_context() if job.target.tls else None
+        self.tls = job.target.tls_context()
         self.rows: list[Row] = []
         self._job = job
         self._report = report

@@ -1,6 +1,7 @@
 """The server that a probe is aimed at."""
 
 import re
+import ssl
 from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import urlsplit
@@ -39,6 +40,9 @@ class Target:
     def address(self) -> tuple[str, int]:
         parts = urlsplit(self.url)
         return parts.hostname or "", parts.port or (443 if self.tls else 80)
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        return ssl.create_default_context() if self.tls else None
 
     def request_head(self, body_bytes: int) -> bytes:
         parts = urlsplit(self.url)

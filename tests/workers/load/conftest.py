@@ -1,1 +1,1 @@
-from support.scripted_server import serve  # noqa: F401
+from support.socket_server import serve  # noqa: F401

@@ -15,7 +15,8 @@ from fleettune.core.slo import Slo
 from fleettune.core.verdict import judge
 from fleettune.workers.load import sender
 from fleettune.workers.load.player import Target, play
-from support.scripted_server import (
+from support.shared import shared_data
+from support.socket_server import (
     DONE,
     DROP,
     HANG,
@@ -29,7 +30,6 @@ from support.scripted_server import (
     wait_until,
     whole_reply,
 )
-from support.shared import shared_data
 
 WHOLE_PROBE = ProbePlan(load=1, stop="never")
 NO_LIMITS = Slo()

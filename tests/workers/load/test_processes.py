@@ -14,7 +14,7 @@ from fleettune.core.schedule import Schedule
 from fleettune.core.slo import Slo
 from fleettune.workers.load.host import processes_needed
 from fleettune.workers.load.player import Target, play
-from support.scripted_server import DONE, HANG, requests_at, text, wait_until
+from support.socket_server import DONE, HANG, requests_at, text, wait_until
 
 CLIENT = """
 import resource, sys
@@ -23,7 +23,7 @@ from fleettune.core.probe import ProbePlan
 from fleettune.core.schedule import Schedule
 from fleettune.core.slo import Slo
 from fleettune.workers.load.player import Target, play
-from support.scripted_server import requests_at
+from support.socket_server import requests_at
 
 url, streams, processes, hard_limit = sys.argv[1], *map(int, sys.argv[2:])
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard_limit))

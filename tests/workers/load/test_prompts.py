@@ -5,7 +5,7 @@ import pytest
 from fleettune.core.errors import InputError
 from fleettune.workers.load.prompts import PIECE_TOKENS, body_pieces
 from fleettune.workers.load.target import Target
-from support.scripted_server import requests_at
+from support.socket_server import requests_at
 
 URL = "http://127.0.0.1:1/v1"
 

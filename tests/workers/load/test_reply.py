@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fleettune.core.outcomes import Status
 from fleettune.workers.load.reply import Reply, error_message
-from support.scripted_server import DONE, delta, event, text, usage
+from support.socket_server import DONE, delta, event, text, usage
 
 
 def read(asked, steps):
