@@ -60,9 +60,9 @@ def should_stop(plan: ProbePlan, slo: Slo, outcomes: Outcomes, now_s: float) -> 
 def backlog_growing(outcomes: Outcomes) -> bool:
     """Whether the wait for a first token climbs through the whole probe.
 
-    The median must rise from each quarter of the requests to the next, by 2% of the time that passes
-    overall, and the last quarter's lower quartile must be above the first's upper one. A burst that
-    clears, or a few long prompts, does not do all three.
+    The median must rise from each quarter of the requests to the next, steeply enough overall, and the
+    last quarter's lower quartile must be above the first's upper one. A burst that clears, or a few long
+    prompts, does not do all three.
     """
     known = ~np.isnan(outcomes.ttft_ms)
     if known.sum() < BACKLOG_MIN_REQUESTS:
@@ -71,9 +71,11 @@ def backlog_growing(outcomes: Outcomes) -> bool:
     times_s = np.array_split(outcomes.at_s[known], 4)
     medians = np.array([np.median(quarter) for quarter in waits_s])
     elapsed_s = np.median(times_s[-1]) - np.median(times_s[0])
+    # A stable queue wanders by about √n service times in the time that it takes to serve n.
+    least_slope = max(BACKLOG_SLOPE, 0.75 / math.sqrt(known.sum()))
     return bool(
         np.all(np.diff(medians) > 0)
-        and 0 < BACKLOG_SLOPE * elapsed_s < medians[-1] - medians[0]
+        and 0 < least_slope * elapsed_s < medians[-1] - medians[0]
         and np.percentile(waits_s[-1], 25) > np.percentile(waits_s[0], 75)
     )
 
