@@ -50,12 +50,16 @@ class RedisLedger:
 
     def rows(self, name: str, seq: int) -> bytes | None:
         key, _, rows_key = run_keys(name)
-        rows, held, written = self.read(
-            lambda client: client.pipeline().hget(rows_key, seq).hlen(rows_key).hget(key, "rows").execute()
-        )
+
+        def request(client: Any) -> Any:
+            # No transaction, which older servers refuse when full. In this order an append does no harm.
+            pipeline = client.pipeline(transaction=False)
+            return pipeline.hget(key, "rows").hlen(rows_key).hget(rows_key, seq).execute()
+
+        written, held, rows = self.read(request)
         if written is None:
             raise no_such_run(name, self.names())
-        if held != int(written):
+        if held < int(written):
             raise self.damaged(name)
         return None if rows is None else bytes(rows)
 
