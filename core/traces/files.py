@@ -71,15 +71,16 @@ def _read(stream: io.BufferedReader, source: str, columns: Columns) -> Table:
     if first is None:
         raise InputError(f"{source}: holds no requests.")
     lines = chain(head, text)
-    if first == "[" or first.startswith(("[{", "[ ", "[]")) or first == "{":
-        return _read_objects(_json_items("".join(lines), source), "item", source, columns)
+    if first in ("[", "{") or first.startswith(("[{", "[ ", "[]")):
+        document = "".join("\n" if _is_blank(line) else line for line in lines)
+        return _read_objects(_json_items(document, source), "item", source, columns)
     if first.startswith("{"):
         return _read_objects(_json_lines(lines, source), "line", source, columns)
     return _read_csv(head, lines, source, columns)
 
 
 def _is_blank(line: str) -> bool:
-    return line.lstrip()[:1] in ("", "#", "\x1a")
+    return not line.strip() or line.lstrip().startswith(("#", "//", "```", "\x1a"))
 
 
 def _read_csv(head: list[str], lines: Iterator[str], source: str, columns: Columns) -> Table:
@@ -112,7 +113,7 @@ def _read_csv(head: list[str], lines: Iterator[str], source: str, columns: Colum
 
 
 def _find_header(head: list[str], columns: Columns) -> tuple[int, str, list[str]]:
-    """The line and separator that give the most known names, since a title may stand above the header."""
+    """The first line, and its separator, with two known names, since a title may stand above the header."""
     options = [
         (number, separator, [name.strip() for name in next(cells)])
         for number, line in enumerate(head, 1)
@@ -121,9 +122,10 @@ def _find_header(head: list[str], columns: Columns) -> tuple[int, str, list[str]
         for cells in [csv.reader([line[:10_000].lstrip("#")], delimiter=separator, skipinitialspace=True)]
     ]
 
-    def merit(option: tuple[int, str, list[str]]) -> tuple[int, int, int]:
+    def merit(option: tuple[int, str, list[str]]) -> tuple[int, ...]:
         number, _, names = option
-        return len({columns.field_of(name) for name in names} - {None}), -number, len(names)
+        known = len({columns.field_of(name) for name in names} - {None})
+        return min(known, 2), not _is_blank(head[number - 1]), -number, known, len(names)
 
     return max(options, key=merit)
 

@@ -72,11 +72,12 @@ def _tokenizer(table: Table, spec: WorkloadSpec, model: str | None, notes: list[
     if not table.texts.keys() & {"prompt", "messages"}:
         return None
     counted = "input_tokens" in table.cells
-    prompts = table.texts.get("prompt", [])[:100]
-    if not counted and prompts and all(str(prompt).strip().isdecimal() for prompt in prompts):
-        raise table.error(
-            0, "prompt", "holds numbers. If they are lengths, map input_tokens to it in `columns`."
-        )
+    for field, length in (("prompt", "input_tokens"), ("response", "output_tokens")):
+        texts = table.texts.get(field, [])[:100]
+        if length not in table.cells and texts and all(str(text).strip().isdecimal() for text in texts):
+            raise table.error(
+                0, field, f"holds numbers. If they are lengths, map {length} to it in `columns`."
+            )
     if counted and "hash_ids" in table.cells and not spec.tokenizer:
         return None
     from .tokenizer import Tokenizer  # Slow to import, and most traces hold no text.
@@ -103,10 +104,10 @@ def _counts(table: Table, field: str) -> Ints:
 def _outputs(table: Table, spec: WorkloadSpec, rows: Ints, replies: Ints | None, notes: list[str]) -> Ints:
     if "output_tokens" in table.cells:
         return _counts(table, "output_tokens")[rows]
+    if spec.output_tokens and not (replies is not None and replies.all()):
+        return np.full(len(rows), spec.output_tokens)
     if replies is not None:
         return replies
-    if spec.output_tokens:
-        return np.full(len(rows), spec.output_tokens)
     if "max_tokens" in table.cells:
         notes.append(f"Output lengths are {table.columns['max_tokens']}, which real replies may not reach.")
         return _counts(table, "max_tokens")[rows]

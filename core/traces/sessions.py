@@ -28,12 +28,11 @@ def _hubs(trace: Trace, firsts: Ints, nodes: Ints) -> Mask:
     """The blocks where many prompts part ways, such as the end of a system prompt.
 
     A sample still has several users of such a prefix, so it need not bind them. A long conversation has
-    many users of its first block too, but parts only two or three ways at any one block.
+    many users of its first block too, but nearly all of them go on the same way.
     """
-    has_blocks = trace.block_counts > 0
     opens = np.zeros(len(nodes), bool)
-    opens[trace.block_offsets[:-1][has_blocks]] = True
-    parents = nodes[firsts[~opens[firsts]] - 1]
-    lasts = nodes[trace.block_offsets[1:][has_blocks] - 1]
-    ways = np.bincount(np.concatenate([parents, lasts]), minlength=len(firsts))
-    return ways > max(2, min(len(trace) / 4, 16), len(trace) / 50)
+    opens[trace.block_offsets[:-1][trace.block_counts > 0]] = True
+    users, inner = np.bincount(nodes), ~opens[firsts]
+    main_way = np.zeros(len(users), np.int64)
+    np.maximum.at(main_way, nodes[firsts[inner] - 1], users[inner])
+    return users - main_way > max(2, min(len(trace) / 4, 8), len(trace) / 50)

@@ -96,8 +96,9 @@ def _requests(table: Table, tokenizer: Tokenizer, every_turn: bool, cautions: se
         messages = [_message(table, row, field, each, cautions) for each in _list(table, row, field)]
         tools = _list(table, row, "tools") if cells.get("tools") else None
         turns = [place for place, each in enumerate(messages) if place and each["role"] == "assistant"]
-        if not (every_turn and turns):
-            turns = [len(messages) - 1 if len(messages) - 1 in turns else len(messages)]
+        answered = len(messages) - 1 in turns
+        if not (every_turn and turns and (answered or "from" in messages[0])):
+            turns = [len(messages) - 1 if answered else len(messages)]
         if len(turns) > MAX_TURNS:
             raise table.error(row, field, f"has over {MAX_TURNS:,} turns. Split or remove the row.")
         for turn in turns:
@@ -135,7 +136,8 @@ def _message(table: Table, row: int, field: str, message: Any, cautions: set[str
         raise table.error(row, field, "has a message with no `role` or `from`. Mend or remove the row.")
     content = _text(message.get("content") or message.get("value"), cautions)
     given = {key: value for key, value in message.items() if value is not None}
-    return given | {"role": _ROLES.get(role.lower(), role.lower()), "content": content}
+    role = role.strip().lower()
+    return given | {"role": _ROLES.get(role, role), "content": content}
 
 
 def _text(content: Any, cautions: set[str]) -> str:

@@ -1,7 +1,5 @@
 """Arrival times, from dates or from numbers in a unit that may have to be inferred."""
 
-import re
-
 import numpy as np
 import polars as pl
 
@@ -42,7 +40,7 @@ def read_times(table: Table, spec: WorkloadSpec, block_tokens: int) -> tuple[Flo
     if cells.dtype.is_temporal():
         micros = cells.dt.total_microseconds() if cells.dtype == pl.Duration else _epoch_us(table, cells)
         return _from_us(micros), []
-    if cells.dtype == pl.String and (spec.date_format or re.search(r"\d[:/-]\d|[A-Za-z]{3} ", cells[0])):
+    if cells.dtype == pl.String and (spec.date_format or cells.head(9).str.contains(r"\d[:/-]\d").any()):
         return _read_dates(table, spec.date_format), []
     numbers = read_numbers(table, _FIELD)
     unit = spec.time_unit or unit_in_name(table.columns[_FIELD])

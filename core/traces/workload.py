@@ -171,7 +171,8 @@ def _cautions(window: Window, spec: WorkloadSpec) -> list[str]:
     notes = []
     if not spec.window and window.duration_s > 2 * WINDOW_S:
         notes.append(
-            f"The window is sparse, so each sample is drawn from all of it and played in {WINDOW_S:g} s."
+            f"The window is sparse, so each sample is drawn from all of it and played in {WINDOW_S:g} s. "
+            "That evens out slow swings in the rate, which the `time` axis keeps."
         )
     largest = int(np.bincount(window.trace.sessions).max())
     if largest > max(len(window.trace) / 4, 10):
