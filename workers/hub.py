@@ -13,7 +13,7 @@ from ..core.errors import FleettuneError, InputError
 
 def list_files(repo: str, revision: str | None) -> tuple[str, list[str]]:
     """The commit that the revision names, and its files. With the hub out of reach, those in the cache."""
-    with _explained(repo, revision):
+    with explained(repo, revision):
         try:
             info = huggingface_hub.model_info(repo, revision=revision)
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
@@ -30,7 +30,7 @@ def download(repo: str, commit: str, names: Sequence[str]) -> Path:
     """The folder that holds these files. The hub is not asked if all are cached."""
     if (folder := _cached(repo, commit)) and all((folder / name).exists() for name in names):
         return folder
-    with _explained(repo, commit):
+    with explained(repo, commit):
         patterns = [glob.escape(name) for name in names]
         return Path(huggingface_hub.snapshot_download(repo, revision=commit, allow_patterns=patterns))
 
@@ -47,7 +47,7 @@ def _cached(repo: str, revision: str | None) -> Path | None:
 
 
 @contextmanager
-def _explained(repo: str, revision: str | None) -> Iterator[None]:
+def explained(repo: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except errors.GatedRepoError:

@@ -52,16 +52,16 @@ def fetch_gguf(model: str, revision: str | None = None) -> ModelFiles:
     """From a file, a folder, or the hub as `owner/name`, `owner/name:Q4_K_M` or `owner/name/file.gguf`."""
     if local := _local(model):
         if local.is_dir():
-            local /= _choose_gguf(model, [file.name for file in local.iterdir()], "")
+            local /= choose_gguf(model, [file.name for file in local.iterdir()], "")
         parts = [local.with_name(name) for name in part_names(local.name)]
-        return ModelFiles(parts[0], _digest(parts))
+        return ModelFiles(parts[0], files_sha256(parts))
     if model.lower() == DEMO_MODEL.lower() and revision in (None, "main", DEMO_REVISION):
         return ModelFiles(demo_model(), DEMO_REVISION, DEMO_REVISION)
     name, _, wanted = model.partition(":")
     words = name.split("/", 2)
     repo, wanted = "/".join(words[:2]), words[2] if words[2:] else wanted
     commit, names = list_files(repo, revision)
-    first = _choose_gguf(model, names, wanted)
+    first = choose_gguf(model, names, wanted)
     return ModelFiles(download(repo, commit, part_names(first)) / first, commit, commit)
 
 
@@ -71,7 +71,7 @@ def fetch_checkpoint(model: str, revision: str | None = None) -> ModelFiles:
         if not local.is_dir():
             raise InputError(f"{model} is a file. Name the folder that holds the model's config.json.")
         names = _checkpoint_files(model, [file.name for file in local.iterdir() if file.is_file()])
-        return ModelFiles(local, _digest([local / name for name in names]))
+        return ModelFiles(local, files_sha256([local / name for name in names]))
     commit, names = list_files(model, revision)
     return ModelFiles(download(model, commit, _checkpoint_files(model, names)), commit, commit)
 
@@ -102,7 +102,7 @@ def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def _choose_gguf(model: str, names: Sequence[str], wanted: str) -> str:
+def choose_gguf(model: str, names: Sequence[str], wanted: str) -> str:
     models = sorted(
         {part_names(name)[0] for name in names if _is_gguf(name) and "mmproj" not in name.lower()}
     )
@@ -130,7 +130,7 @@ def _checkpoint_files(model: str, names: Sequence[str]) -> list[str]:
     return [name for name in top if PurePosixPath(name).suffix in (weights or None, *_SIDE_FILES)]
 
 
-def _digest(files: Sequence[Path]) -> str:
+def files_sha256(files: Sequence[Path]) -> str:
     try:
         with ThreadPoolExecutor(8) as pool:
             digests = list(pool.map(file_sha256, files))

@@ -2,12 +2,15 @@
 
 from ..record import Config, ConfigValue
 from .description import Description
+from .failures import COMMON_FAILURES
 from .refusals import OURS
 
 _USUAL_PORT = 8000
 
 
 class Command(Description):
+    failures = (*COMMON_FAILURES, ("memory", "out of memory"))
+
     def entry(self, flag: str, value: ConfigValue) -> tuple[str, ConfigValue]:
         """The server's spelling is unknown, so names and values stay as typed, a single dash included."""
         return flag.strip().removeprefix("--"), value

@@ -1,6 +1,7 @@
 """What fleettune knows of one kind of engine. The base class assumes nothing of the server."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar
@@ -13,6 +14,8 @@ from .metrics import MetricNames
 from .spec import Role
 
 GIB = 2**30
+_TEMPLATE_TOKENS = 256
+"""Left free in a context for what a chat template adds."""
 TOPOLOGY: tuple[Role, ...] = ("tensor_parallel", "data_parallel", "pipeline_parallel")
 Ladders = dict[str, tuple[ConfigValue, ...]]
 
@@ -40,6 +43,11 @@ def count(config: Config, flag: str, otherwise: int = 1) -> int:
     return value if type(value) is int and value > 0 else otherwise
 
 
+def number_in(text: str, pattern: str) -> int | None:
+    found = re.search(pattern, text)
+    return int(found[1].replace(",", "")) if found else None
+
+
 def doublings(low: int, high: float) -> tuple[int, ...]:
     return tuple(low << step for step in range(24) if low << step <= high)
 
@@ -58,11 +66,14 @@ class Description:
     metrics: ClassVar[MetricNames | None] = None
     log_values: ClassVar[Mapping[str, str]] = {}
     """Patterns that find, in the log, the values that the engine chose."""
+    cache_patterns: ClassVar[tuple[str, ...]] = ()
+    """Those that find the cache's capacity in tokens, on the metrics page or in the log."""
 
     def __init__(self, study: Study, facts: EngineFacts, longest_request_tokens: int) -> None:
         self.study = study
         self.facts = facts
         self.longest_request_tokens = longest_request_tokens
+        self.room_tokens = longest_request_tokens + (_TEMPLATE_TOKENS if study.engine.api == "chat" else 0)
         self.installed = None if facts.flags is None else frozenset(facts.flags)
         on_node = facts.devices_per_node if facts.device.is_gpu else 1
         self.max_gpus = min(study.hardware.max_gpus or on_node, on_node)
@@ -124,6 +135,9 @@ class Description:
     def kv_cache_tokens(self, config: Config) -> int | None:
         return None
 
+    def stated_cache_tokens(self, config: Config, text: str) -> int | None:
+        return next(filter(None, (number_in(text, pattern) for pattern in self.cache_patterns)), None)
+
     def log_warnings(self, log: str) -> list[str]:
         """What the log of a healthy launch shows that would make its figures misleading."""
         return []
@@ -144,7 +158,7 @@ class Description:
     def switch(self, flag: str, on: bool) -> list[str]:
         if on:
             return [f"--{flag}"]
-        return [f"--no-{flag}"] if self.installed and f"no-{flag}" in self.installed else []
+        return [f"--no-{flag}"] if self.takes(f"no-{flag}") else []
 
 
 def typed(value: ConfigValue) -> ConfigValue:

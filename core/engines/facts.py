@@ -1,5 +1,6 @@
 """What is learnt about an engine, its model and its hardware."""
 
+import re
 from typing import Literal
 
 from ..devices import Device
@@ -22,6 +23,8 @@ class ModelShape(Record):
     """Over all layers and KV heads, at the model's own precision."""
     experts: int = 0
     experts_per_token: int = 0
+    stretched_positions: int = 0
+    """The longest context that may be asked for, where it is above `max_positions`."""
     sliding_layers: int = 0
     """Those that cache only a window of recent tokens."""
 
@@ -50,6 +53,11 @@ class EngineFacts(Record):
     """The file or folder that the engine loads, unless it takes the hub id itself."""
     revision: str | None = None
     """The hub commit that every trial loads."""
+
+    def release(self) -> tuple[int, int] | None:
+        """The version's first two numbers."""
+        found = re.match(r"(\d+)\.(\d+)", self.version or "")
+        return (int(found[1]), int(found[2])) if found else None
 
 
 class EngineInfo(Record):

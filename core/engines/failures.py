@@ -18,7 +18,9 @@ COMMON_FAILURES: FailureTable = (
     ("node", "CUDA-capable device(s) is/are busy or unavailable"),
     ("node", "CUDA driver version is insufficient"),
     # Before NCCL: when one rank runs out of memory, the others report a broken collective.
-    ("memory", "out of memory"),
+    ("memory", "CUDA out of memory"),
+    ("memory", "OutOfMemoryError"),
+    ("memory", ": out of memory"),
     ("memory", "std::bad_alloc"),
     ("memory", "Cannot allocate memory"),
     ("node", "NCCL error"),

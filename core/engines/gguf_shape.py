@@ -36,6 +36,7 @@ def shape_from_gguf(header: GgufHeader) -> ModelShape | None:
         head_size=key_size,
         vocab_size=header.vocab_size,
         max_positions=size("context_length") or 2048,
+        stretched_positions=size("context_length"),
         parameters=parameters,
         active_parameters=parameters - (in_experts * (experts - chosen) // experts if experts else 0),
         weight_bytes=sum(tensor.size_bytes for tensor in header.tensors),

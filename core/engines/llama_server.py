@@ -1,10 +1,11 @@
 """llama.cpp's server."""
 
 import math
+import re
 from collections.abc import Iterator
 
 from ..record import Config, ConfigValue
-from .description import GIB, Bounds, Description, Ladders, count, doublings
+from .description import GIB, Bounds, Description, Ladders, count, doublings, number_in
 from .failures import COMMON_FAILURES
 from .metrics import MetricNames
 from .refusals import OURS, SECRET, THE_MODEL
@@ -14,6 +15,7 @@ _AUTOMATIC_SLOTS = 4
 """With `parallel` left automatic the server has this many, and they share one context."""
 _CONTEXT_STEP = 256
 """The server rounds each slot's context to this."""
+_SLOT_CONTEXT = r"new slot, n_ctx(?:_slot)? = (\d+)"
 _CACHE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "q8_0": 34 / 32}
 _SMALLEST_CACHE_BYTES = 18 / 32
 
@@ -153,13 +155,12 @@ class LlamaServer(Description):
         """The user's or the server's context stays, unless it is too small or does not fit."""
         slots, given = self._slots(config), count(self.given, _CONTEXT, 0)
         needed = slots * self._slot_tokens()
-        others = {flag: value for flag, value in config.items() if flag != _CONTEXT}
         if given:
-            return others | {_CONTEXT: given if slots == self._slots(self.given) else max(given, needed)}
+            return config | {_CONTEXT: given if slots == self._slots(self.given) else max(given, needed)}
         default = count(self.defaults, _CONTEXT, 0)
         if needed <= default and self._memory_share(self.defaults | config, default) <= 0.5:
-            return others
-        return others | {_CONTEXT: needed}
+            return {flag: value for flag, value in config.items() if flag != _CONTEXT}
+        return config | {_CONTEXT: needed}
 
     def gpus(self, config: Config) -> int:
         shares = str(config.get("tensor-split", "1")).replace("/", ",").split(",")
@@ -177,13 +178,34 @@ class LlamaServer(Description):
         total, shape = self.kv_cache_tokens(config), self.facts.shape
         if total is None:
             return None
-        automatic = count(config, "parallel", count(self.facts.defaults, "parallel", 0)) == 0
-        per_slot = total if automatic or config.get("kv-unified") else total // self._slots(config)
-        per_slot = math.ceil(per_slot / _CONTEXT_STEP) * _CONTEXT_STEP
+        per_slot = math.ceil(total // self._context_shares(config) / _CONTEXT_STEP) * _CONTEXT_STEP
         return min(per_slot, shape.max_positions) if shape else per_slot
 
     def kv_cache_tokens(self, config: Config) -> int | None:
         return count(config, _CONTEXT, count(self.defaults, _CONTEXT, 0)) or None
+
+    def stated_cache_tokens(self, config: Config, text: str) -> int | None:
+        per_slot, shape = number_in(text, _SLOT_CONTEXT), self.facts.shape
+        if per_slot and shape and per_slot >= shape.max_positions:
+            # The log caps a slot's context at the model's, whatever was allocated.
+            return self.kv_cache_tokens(config)
+        return per_slot and per_slot * self._context_shares(config)
+
+    def log_warnings(self, log: str) -> list[str]:
+        warnings, device = [], self.facts.device
+        if device.is_gpu and not device.logical and not re.search(r"(CUDA|ROCm|Vulkan|SYCL)\d", log):
+            warnings.append(
+                f"llama-server's log names no GPU: it may be running on the CPU, not on {device.name}."
+            )
+        if (
+            (layers := re.search(r"offloaded (\d+)/(\d+) layers", log))
+            and layers[1] != layers[2]
+            and device.is_gpu
+        ):
+            warnings.append(f"Only {layers[1]} of {layers[2]} layers are on the GPU.")
+        if (per_slot := number_in(log, _SLOT_CONTEXT)) and per_slot < self.longest_request_tokens:
+            warnings.append(f"A slot holds {per_slot:,} tokens, so the longest requests will fail.")
+        return warnings
 
     def argv(self, config: Config) -> list[str]:
         model = self.facts.model_path or self.study.model
@@ -196,9 +218,13 @@ class LlamaServer(Description):
     def _slots(self, config: Config) -> int:
         return count(config, "parallel", count(self.defaults, "parallel"))
 
+    def _context_shares(self, config: Config) -> int:
+        automatic = not count(config, "parallel", count(self.facts.defaults, "parallel", 0))
+        return 1 if automatic or config.get("kv-unified") else self._slots(config)
+
     def _slot_tokens(self) -> int:
         """One more than the longest request, since the server stops a token short of a full slot."""
-        tokens = self.longest_request_tokens + 1
+        tokens = self.room_tokens + 1
         tokens = min(tokens, self.facts.shape.max_positions) if self.facts.shape else tokens
         return math.ceil(tokens / _CONTEXT_STEP) * _CONTEXT_STEP
 

@@ -63,6 +63,7 @@ class Sglang(Sharded):
         prefix_hits=("sglang:cached_tokens_total",),
         prefix_queries=("sglang:prompt_tokens_total",),
     )
+    cache_patterns = (r"max_total_num_tokens=(\d+)",)
     log_values = {
         _CHUNK: r"chunked_prefill_size=(\d+)",
         _RUNNING: r"max_running_requests=(\d+)",
@@ -94,6 +95,9 @@ class Sglang(Sharded):
         if count(filled, self.tp) % count(filled, "ep-size"):
             yield f"ep-size {filled['ep-size']} does not divide {self.tp} {filled[self.tp]}"
         yield from super().objections(config, filled)
+
+    def switch(self, flag: str, on: bool) -> list[str]:
+        return [f"--{flag}"] if on else []
 
     def argv(self, config: Config) -> list[str]:
         model = self.facts.model_path or self.study.model

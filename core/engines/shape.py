@@ -47,6 +47,7 @@ def shape_from_config(config_json: dict[str, Any]) -> ModelShape:
     embeddings = vocab * hidden * (1 if tied else 2)
     blocks = layers * (attention + 2 * hidden) + feed_forward + hidden
     caching_layers, sliding_layers = _cache_layers(config, layers)
+    positions, stretched_positions = _positions(config)
     return ModelShape(
         layers=layers,
         hidden_size=hidden,
@@ -54,7 +55,8 @@ def shape_from_config(config_json: dict[str, Any]) -> ModelShape:
         kv_heads=kv_heads,
         head_size=head_size,
         vocab_size=vocab,
-        max_positions=_positions(config),
+        max_positions=positions,
+        stretched_positions=stretched_positions,
         parameters=embeddings + blocks,
         active_parameters=embeddings + blocks - idle,
         weight_bytes=2 * embeddings + int(blocks * _weight_bits(config) / 8),
@@ -131,17 +133,20 @@ def _cache_layers(config: dict[str, Any], layers: int) -> tuple[int, int]:
     return layers, layers - (layers // period if period else 0)
 
 
-def _positions(config: dict[str, Any]) -> int:
-    """The context that vLLM derives: most kinds of rotary scaling stretch it."""
+def _positions(config: dict[str, Any]) -> tuple[int, int]:
+    """The context that vLLM serves by default, and the longest that one of its releases accepts."""
     positions = _size(config, "positions") or 2048
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
-    if not isinstance(scaling, dict) or str(config.get("model_type")).startswith("gemma3"):
-        return positions
+    scaling = scaling if isinstance(scaling, dict) else {}
     kind, factor = scaling.get("rope_type") or scaling.get("type"), scaling.get("factor")
-    if kind in ("su", "longrope", "llama3") or not (isinstance(factor, int | float) and 1 <= factor < 2**20):
-        return positions
-    original = _size(scaling, "original_max_position_embeddings") if kind == "yarn" else 0
-    return int((original or positions) * factor)
+    usual = stretched = positions
+    if kind in ("su", "longrope"):
+        usual = _size(config, "original_max_position_embeddings") or positions
+    elif kind != "llama3" and isinstance(factor, int | float) and 1 <= factor < 2**20:
+        stretched = int((_size(scaling, "original_max_position_embeddings") or positions) * factor)
+        if kind in ("linear", "dynamic") and not str(config.get("model_type")).startswith("gemma3"):
+            usual = stretched
+    return usual, max(positions, stretched, _size(config, "model_max_length"))
 
 
 def _weight_bits(config: dict[str, Any]) -> int:

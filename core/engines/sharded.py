@@ -9,6 +9,8 @@ from .facts import ModelShape
 
 WORKSPACE_GIB = 1.5
 """Activations, graphs and buffers on each GPU. Only the likely estimate counts them."""
+_TRUSTED = 0.85
+"""The share of an estimated cache that a baseline counts on. A failed launch costs minutes."""
 _QUANTISED_BYTES = {"fp8": 1.0, "w8a8_int8": 1.0, "experts_int8": 1.0}
 
 
@@ -35,7 +37,7 @@ class Sharded(Description):
         config, notes = dict(self.given), []
         if self._capacity(config) is None:
             return config, []
-        longest = min(self.longest_request_tokens, self.context_tokens(config) or self.longest_request_tokens)
+        longest = min(self.room_tokens, self.context_tokens(config) or self.room_tokens)
         needed = count(config, self.context, longest) if self.needs_whole_context else longest
         if self.tp not in config and self.pp not in config and (split := self._smallest_split(needed)):
             config |= split
@@ -44,12 +46,17 @@ class Sharded(Description):
                 f"and a request of {needed:,} tokens."
             )
         capacity, context = self._capacity(config) or 0, self.context_tokens(config) or 0
-        if self.needs_whole_context and self.context not in config and capacity < context:
-            roomy = 1 << max(longest - 1, 1).bit_length()
-            config[self.context] = min(context, roomy if roomy <= capacity else longest)
+        roomy = 1 << max(longest - 1, 1).bit_length()
+        enough = roomy if roomy <= capacity * _TRUSTED else longest
+        if (
+            self.needs_whole_context
+            and self.context not in config
+            and max(capacity * _TRUSTED, enough) < context
+        ):
+            config[self.context] = enough
             notes.append(
-                f"The baseline has --{self.context} {config[self.context]}: the model's own {context:,} "
-                f"tokens would not fit in a cache of about {capacity:,}."
+                f"The baseline has --{self.context} {enough}: the model's own {context:,} tokens may not "
+                f"fit in a cache estimated at {capacity:,}."
             )
         return config, notes
 

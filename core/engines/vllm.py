@@ -96,6 +96,7 @@ class Vllm(Sharded):
         prefix_hits=("vllm:prefix_cache_hits_total", "vllm:gpu_prefix_cache_hits_total"),
         prefix_queries=("vllm:prefix_cache_queries_total", "vllm:gpu_prefix_cache_queries_total"),
     )
+    cache_patterns = (r'kv_cache_size_tokens="(\d+)"', r"KV cache size: (\d[\d,]*) tokens")
     log_values = {
         context: r"Using max model len (\d+)",
         _BUDGET: r"Chunked prefill is enabled with max_num_batched_tokens=(\d+)",
@@ -105,8 +106,7 @@ class Vllm(Sharded):
         facts, device = self.facts, self.facts.device
         tier_gib = 0 if "a100" in device.name.lower() else device.memory_gib or 0
         seqs, budget = next(row[1:] for row in _BATCH_DEFAULTS if tier_gib >= row[0])
-        release = re.match(r"(\d+)\.(\d+)", facts.version or "")
-        version = (int(release[1]), int(release[2])) if release else (0, 32)
+        version = facts.release() or (0, 32)
         share = next(share for since, share in _MEMORY_DEFAULTS if version >= since)
         defaults: Config = {
             self.tp: 1,
@@ -189,8 +189,11 @@ class Vllm(Sharded):
             yield f"{_THRESHOLD} {filled[_THRESHOLD]} is above {self.context} {context}"
         if shape and filled[_EP] and not shape.experts:
             yield f"{_EP} needs a mixture of experts"
-        if shape and context and context > shape.max_positions and not self._may_stretch(config):
-            yield f"{self.context} {context:,} is above the model's {shape.max_positions:,} positions"
+        positions = max(shape.max_positions, shape.stretched_positions) if shape else None
+        if positions and context and context > positions and not self._may_stretch(config):
+            yield f"{self.context} {context:,} is above the model's {positions:,} positions"
+        if "ray" in (config.get("distributed-executor-backend"), config.get("data-parallel-backend")):
+            yield "vLLM's ray backend would run on other GPUs than those that the trial holds; use mp"
         # At -1 vLLM shrinks the context to what fits.
         yield from super().objections(
             config | {self.context: 1} if config.get(self.context) == -1 else config, filled
@@ -223,4 +226,4 @@ class Vllm(Sharded):
         # Newer releases take --no-X without listing it. Only a few disable-X flags have no opposite.
         if not on and not flag.startswith("disable-"):
             return [f"--no-{flag}"]
-        return super().switch(flag, on)
+        return super().switch(flag, on) if on or self.installed else []

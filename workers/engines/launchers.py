@@ -1,5 +1,6 @@
 """What differs from engine to engine on a node."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -17,17 +18,18 @@ class Launcher:
     """The study's own `env` overrides these."""
     key_variable: str | None = None
     """Where this is set, the server asks clients for it."""
-    kv_patterns: tuple[str, ...] = ()
-    """Find the cache's capacity in tokens, on the metrics page or in the log."""
+    takes_uuids_from: tuple[int, int] | None = (0, 0)
+    """The first release known to read UUIDs in CUDA_VISIBLE_DEVICES. Others are given indices."""
 
 
+_GLOO = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
 _VLLM = Launcher(
     help_arguments=(("serve", "--help=all"), ("serve", "--help")),
     version_path="/version",
     # Without an address of its own, vLLM looks for a route to the internet in order to learn one.
-    env={"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1"},
+    env={"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", **_GLOO},
     key_variable="VLLM_API_KEY",
-    kv_patterns=(r'kv_cache_size_tokens="(\d+)"', r"KV cache size: ([\d,]+) tokens"),
+    takes_uuids_from=(0, 32),
 )
 
 LAUNCHERS: dict[EngineKind, Launcher] = {
@@ -36,11 +38,9 @@ LAUNCHERS: dict[EngineKind, Launcher] = {
     "sglang": Launcher(
         help_arguments=(("serve", "--help"),),
         version_arguments=("version",),
-        env={"SGLANG_HOST_IP": "127.0.0.1"},
-        kv_patterns=(r"max_total_num_tokens=(\d+)",),
+        takes_uuids_from=None,
+        env={"SGLANG_HOST_IP": "127.0.0.1", **_GLOO},
     ),
-    "llama-server": Launcher(
-        version_pattern=r"version: (.+)", key_variable="LLAMA_API_KEY", kv_patterns=(r"n_ctx += (\d+)",)
-    ),
+    "llama-server": Launcher(version_pattern=r"version: (.+)", key_variable="LLAMA_API_KEY"),
     "command": Launcher(key_variable="OPENAI_API_KEY"),
 }

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from ...core.engines.description import number_in
 from ...core.engines.facts import EngineInfo, Failure, FailureKind
 from ...core.engines.failures import classify
 from ...core.engines.space import Space
@@ -28,7 +29,7 @@ _LOG_BYTES_READ = 8 << 20
 
 class Server:
     def __init__(self, seat: Seat, space: Space, config: Config, label: str) -> None:
-        self._space, self._spec = space, space.study.engine
+        self._space, self._spec, self._config = space, space.study.engine, config
         self._launcher = launcher = LAUNCHERS[self._spec.kind]
         self._secrets = read_secrets(self._spec.secrets)
         env = {**launcher.env, **self._spec.env, **self._secrets}
@@ -40,7 +41,7 @@ class Server:
         self.log_path = seat.log_dir / f"{re.sub(r'[^A-Za-z0-9_.+]+', '-', label)[:120]}-{token}.log"
         self._healthy_at_byte: int | None = None
         self._started_s = time.monotonic()
-        argv = filtered_argv(self._argv(config), self._spec.secrets)
+        argv = filtered_argv([*self._pinning(seat), *self._argv(config)], self._spec.secrets)
         self.process = seat.spawn(argv, log_path=self.log_path, env=env, stop_s=self._spec.timeouts.stop_s)
 
     def await_health(self, give_up: Callable[[], bool]) -> Failure | None:
@@ -58,19 +59,19 @@ class Server:
 
     def mark_ready(self) -> EngineInfo:
         """What the engine says of itself. Its log up to here no longer counts as a cause of failure."""
-        facts, launcher, log = self._space.facts, self._launcher, self._log()
+        facts, engine, log = self._space.facts, self._space.description, self._log()
         self._healthy_at_byte = self.log_path.stat().st_size
-        text = f"{self.endpoint.get('/metrics') if launcher.kv_patterns else ''}\n{log}"
-        capacities = (_number(pattern, text) for pattern in launcher.kv_patterns)
-        stated = self.endpoint.get_field(launcher.version_path, "version") if launcher.version_path else None
-        found = {flag: _number(pattern, log) for flag, pattern in self._space.description.log_values.items()}
-        warnings = self._space.description.log_warnings(log)
+        page = self.endpoint.get("/metrics") if engine.cache_patterns else None
+        version_path = self._launcher.version_path
+        stated = self.endpoint.get_field(version_path, "version") if version_path else None
+        found = {flag: number_in(log, pattern) for flag, pattern in engine.log_values.items()}
+        warnings = engine.log_warnings(log)
         if isinstance(stated, str) and facts.version and stated.split("+")[0] != facts.version.split("+")[0]:
             warnings.append(f"This launch is version {stated}, and the study began on {facts.version}.")
         return EngineInfo(
             version=stated if isinstance(stated, str) else facts.version,
             launch_s=time.monotonic() - self._started_s,
-            kv_cache_tokens=next(filter(None, capacities), None),
+            kv_cache_tokens=engine.stated_cache_tokens(self._config, f"{page or ''}\n{log}"),
             effective={flag: value for flag, value in found.items() if value is not None},
             log_path=str(self.log_path),
             warnings=warnings,
@@ -95,6 +96,16 @@ class Server:
 
     def scrub(self, text: str) -> str:
         return scrub(text, self._secrets.values())
+
+    def _pinning(self, seat: Seat) -> list[str]:
+        """The seat names its GPUs by UUID, and has CUDA number them in the same order as `index`."""
+        since = self._launcher.takes_uuids_from
+        gpus = [device for device in seat.devices if device.is_gpu and not device.logical]
+        if since and (self._space.facts.release() or (0, 0)) >= since:
+            return []
+        if not gpus or not all(gpu.uuid.startswith("GPU-") for gpu in gpus):
+            return []
+        return ["env", f"CUDA_VISIBLE_DEVICES={','.join(str(gpu.index) for gpu in gpus)}"]
 
     def _argv(self, config: Config) -> list[str]:
         space, port = self._space, self.endpoint.port
@@ -127,8 +138,3 @@ class Server:
         with self.log_path.open("rb") as log:
             log.seek(max(self._healthy_at_byte or 0, log.seek(0, os.SEEK_END) - _LOG_BYTES_READ))
             return log.read().decode(errors="replace")
-
-
-def _number(pattern: str, text: str) -> int | None:
-    found = re.search(pattern, text)
-    return int(found[1].replace(",", "")) if found else None

@@ -1,0 +1,273 @@
+from itertools import islice
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fleettune.core.errors import InputError
+from support.engines import A100, CPU, H100, L4, LLAMA_8B, LLAMA_70B, MIXTRAL, SMOL, make_space
+from support.shared import shared_data
+
+TP, DP, PP = "tensor-parallel-size", "data-parallel-size", "pipeline-parallel-size"
+SEQS, BUDGET, CONTEXT = "max-num-seqs", "max-num-batched-tokens", "max-model-len"
+
+
+def llama(**options):
+    return make_space(**{"kind": "llama-server", "shape": SMOL, "device": CPU, "longest": 1000, **options})
+
+
+def ladders(space):
+    return {knob.flag: knob.values for knob in space.knobs}
+
+
+@pytest.mark.parametrize(
+    ("device", "seqs", "budget"),
+    [
+        (L4, 256, 2048),
+        (A100, 256, 2048),
+        (H100, 1024, 8192),
+        (H100.replace(memory_gib=179), 1024, 16384),
+        (CPU, 128, 2048),
+    ],
+)
+def test_defaults_follow_the_hardware(device, seqs, budget):
+    space = make_space(shape=SMOL, device=device)
+    assert space.baseline == {}
+    assert (space.role_value({}, "concurrency"), space.role_value({}, "token_budget")) == (seqs, budget)
+
+
+@pytest.mark.parametrize(
+    ("facts", "share"),
+    [
+        ({"version": "0.9.1"}, 0.9),
+        ({"version": "0.35.0"}, 1),
+        ({"defaults": {"gpu-memory-utilization": 0.8}}, 0.8),
+    ],
+)
+def test_defaults_follow_the_installed_program(facts, share):
+    assert make_space(facts=facts).role_value({}, "memory") == share
+
+
+def test_a_default_gives_way_to_the_other_batch_limit():
+    space = make_space()
+    small = space.changed({}, {BUDGET: 512})
+    assert space.value(small, SEQS) == 512 and space.why_illegal(small) is None
+    assert "below" in space.why_illegal(space.changed(small, {SEQS: 1024}))
+
+
+@pytest.mark.parametrize(
+    ("options", "baseline"),
+    [
+        ({}, {}),
+        ({"shape": LLAMA_70B}, {TP: 2, CONTEXT: 4096}),
+        ({"shape": LLAMA_70B, "longest": 100_000}, {TP: 4}),
+        ({"shape": LLAMA_70B, "config": {CONTEXT: 100_000}}, {TP: 4, CONTEXT: 100_000}),
+        ({"shape": LLAMA_70B, "config": {"tp": 8}}, {TP: 8}),
+        ({"shape": LLAMA_70B, "config": {"quantization": "fp8"}}, {"quantization": "fp8", CONTEXT: 4096}),
+        (
+            {
+                "shape": LLAMA_8B
+                | {
+                    "num_attention_heads": 1,
+                    "num_key_value_heads": 1,
+                    "num_hidden_layers": 200,
+                    "max_position_embeddings": 4096,
+                }
+            },
+            {PP: 2},
+        ),
+    ],
+)
+def test_the_baseline_is_the_smallest_split_that_holds_the_traffic(options, baseline):
+    space = make_space(**options)
+    assert space.baseline == baseline
+    assert bool(space.notes) == (len(baseline) > len(options.get("config", {})))
+
+
+@pytest.mark.parametrize(
+    ("options", "config", "reason"),
+    [
+        ({"shape": SMOL}, {TP: 2}, "9 attention heads"),
+        ({"shape": SMOL}, {TP: 3}, None),
+        ({}, {TP: 4, DP: 4}, "16 GPUs"),
+        ({"hardware": {"max_gpus": 2}}, {TP: 4}, "may hold 2"),
+        ({}, {TP: 2, "enable-expert-parallel": True}, "mixture of experts"),
+        ({"shape": MIXTRAL}, {TP: 1}, "weights"),
+        ({"shape": MIXTRAL}, {DP: 2}, None),
+        ({"shape": MIXTRAL}, {"cpu-offload-gb": 30}, None),
+        ({"shape": LLAMA_70B}, {TP: 2}, "KV cache would hold"),
+        ({"shape": LLAMA_70B}, {TP: 2, "kv-cache-dtype": "fp8"}, None),
+        ({"shape": LLAMA_70B}, {TP: 2, CONTEXT: -1}, None),
+        ({"shape": LLAMA_70B | {"sliding_window": 4096}}, {TP: 2}, None),
+        ({}, {CONTEXT: 200_000}, "positions"),
+        ({}, {CONTEXT: 200_000, "hf-overrides": "{}"}, None),
+        ({"shape": SMOL | {"rope_scaling": {"type": "yarn", "factor": 4}}}, {CONTEXT: 32768}, None),
+        ({}, {"distributed-executor-backend": "ray"}, "other GPUs"),
+        ({}, {CONTEXT: 1000}, "longest request"),
+        ({}, {"enable-chunked-prefill": False, BUDGET: 2048}, "without chunked prefill"),
+        ({}, {"enable-chunked-prefill": False}, None),
+        ({}, {SEQS: "many"}, "whole number"),
+        ({"shape": SMOL, "device": CPU}, {DP: 2}, None),
+        ({"shape": None}, {TP: 7}, None),
+    ],
+)
+def test_legality(options, config, reason):
+    found = make_space(**options).why_illegal(config)
+    assert found is None if reason is None else reason in found
+
+
+def test_a_cpu_is_one_device():
+    assert make_space(shape=SMOL, device=CPU).gpus({DP: 2}) == 1
+
+
+def test_the_estimate_matches_a_real_cache():
+    """vLLM 0.32 reported 23,296 tokens, in whole blocks of 128."""
+    space = make_space(shape=SMOL, device=CPU, config={"dtype": "float32", "kv-cache-memory-bytes": "1G"})
+    assert space.kv_cache_tokens(space.baseline) // 128 * 128 == 23_296
+
+
+def test_requests_beyond_the_users_context_leave_the_baseline_legal():
+    space = make_space(config={CONTEXT: "2K"}, longest=9000)
+    assert space.context_tokens(space.baseline) == 2048 and space.why_illegal(space.baseline) is None
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        {"-tp": "2", "--no-enable-prefix-caching": True, "max_model_len": "16k"},
+        {"--tensor_parallel_size": 2.0, "enable_prefix_caching": "False", CONTEXT: "16000"},
+        {"tp": 2, "disable-prefix-caching": True, CONTEXT: 16000},
+    ],
+)
+@pytest.mark.parametrize("version", ["0.32.0", "0.35.0"])
+def test_flags_as_users_type_them(typed, version):
+    flags = [flag[2:] for flag in shared_data(f"engines/vllm/flags_{version}.txt").read_text().split()]
+    space = make_space(config=typed, tune_precision=True, facts={"flags": flags, "version": version})
+    assert space.baseline == {TP: 2, "enable-prefix-caching": False, CONTEXT: 16000}
+    assert "--no-enable-prefix-caching" in space.command(space.baseline)
+    assert ladders(space).keys() == ladders(make_space(tune_precision=True)).keys()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"config": {"max-num-seq": 4}, "facts": {"flags": [SEQS]}}, "Did you mean 'max-num-seqs'"),
+        ({"config": {"--port": 1}}, "fleettune sets it"),
+        ({"tune": {"served_model_name": ["a"]}}, "fleettune sets it"),
+        ({"config": {"api-key": "hush"}}, "engine.secrets"),
+        ({"config": {"tp": 2, TP: 2}}, "twice"),
+        ({"tune": {SEQS: [8, 0]}}, "1 or more"),
+        ({"config": {"gpu-memory-utilization": 90}}, "to 1"),
+        ({"config": {"enforce-eager": "maybe"}}, "true or false"),
+        ({"roles": {"slot": "concurrency"}, "tune": {"slots": [1]}}, "Did you mean 'slots'"),
+        ({"shape": LLAMA_70B, "device": L4, "per_node": 2}, "baseline cannot start"),
+        ({"kind": "llama-server", "config": {"-a": "x"}}, "fleettune sets it"),
+        (
+            {"kind": "command", "argv": ["s", "--listen=:{port}"], "config": {"listen": 1}},
+            "fleettune sets it",
+        ),
+    ],
+)
+def test_bad_studies(options, message):
+    with pytest.raises(InputError, match=message) as error:
+        make_space(**options)
+    assert "hush" not in str(error.value)
+
+
+def test_tune_replaces_the_space_and_keeps_the_baseline():
+    space = make_space(tune={"max_num_seqs": [128, "64"]})
+    assert ladders(space) == {SEQS: (64, 128, 1024)}
+    assert list(space.configs()) == [{}, {SEQS: 64}, {SEQS: 128}]
+
+
+def test_precision_is_searched_only_on_request():
+    for make in (make_space, llama):
+        assert not any(knob.changes_output for knob in make().knobs)
+        assert any(knob.changes_output for knob in make(tune_precision=True).knobs)
+
+
+def test_the_command_pins_the_revision_and_carries_the_environment():
+    space = make_space(env={"A": "b c"}, secrets=["HF_TOKEN"], facts={"revision": "abc"})
+    assert space.command({TP: 2, "enforce-eager": True}) == [
+        *("env", "A=b c", "vllm", "serve", "some/model", "--revision", "abc", f"--{TP}", "2"),
+        *("--enforce-eager", "--distributed-executor-backend", "mp"),
+    ]
+
+
+def test_a_command_holds_the_gpus_that_its_roles_say():
+    space = make_space(
+        "command", None, argv=["s", "{port}"], tune={"--tp": [1, 2, 16]}, roles={"tp": "tensor_parallel"}
+    )
+    assert [space.gpus(config) for config in space.configs()] == [1, 1, 2]
+    assert space.command({"tp": 2}) == ["s", "8000", "--tp", "2"]
+
+
+def test_sglang_replicas_lie_inside_the_group_with_dp_attention():
+    space = make_space("sglang", MIXTRAL, config={"tensor-parallel-size": 4, "dp": 2})
+    assert space.gpus(space.baseline) == 8
+    assert space.gpus(space.baseline | {"enable-dp-attention": True}) == 4
+
+
+def test_llama_context_follows_the_slots():
+    space = llama()
+    many = space.changed(space.baseline, {"-np": 16})
+    assert space.baseline == {} and many == {"parallel": 16, "ctx-size": 16 * 1024}
+    assert space.changed(many, {"parallel": 4}) == {}
+    for config in space.configs():
+        assert space.context_tokens(config) > 1000
+        assert space.kv_cache_tokens(config) > 1000 * space.value(config, "parallel")
+
+
+def test_llama_context_stays_within_memory():
+    space = llama(shape=LLAMA_8B, device=L4, longest=8000)
+    assert space.baseline == {"ctx-size": 4 * 8192}
+    assert "GiB" in space.why_illegal(space.changed(space.baseline, {"parallel": 64}))
+
+
+def test_llama_keeps_the_users_context():
+    space = llama(config={"c": 2048, "np": 1, "fa": False, "no-mmap": True}, facts={"flags": None})
+    assert space.baseline == {"ctx-size": 2048, "parallel": 1, "flash-attn": "off", "mmap": False}
+    assert space.command(space.baseline)[-3:] == ["--flash-attn", "off", "--no-mmap"]
+    assert [space.changed(space.baseline, {"parallel": slots})["ctx-size"] for slots in (2, 8)] == [
+        2048,
+        8192,
+    ]
+    tuned = llama(tune={"ctx-size": [2048], "parallel": [4, 8]})
+    assert "longest request" in tuned.why_illegal(tuned.changed({}, {"ctx-size": 2048, "parallel": 8}))
+
+
+def test_llama_holds_as_many_gpus_as_the_model_needs():
+    space = llama(shape=LLAMA_70B, device=H100)
+    assert space.gpus(space.baseline) == 2 and "threads" not in ladders(space)
+
+
+def test_llama_warns_of_a_launch_that_missed_the_gpu():
+    engine = llama(device=L4).description
+    assert "no GPU" in engine.log_warnings("device_info:\n - CPU : AMD")[0]
+    assert engine.log_warnings("device_info:\n - CUDA0 : NVIDIA L4") == []
+
+
+SPACES = [make_space(shape=MIXTRAL), make_space("sglang"), llama(), llama(device=H100, tune_precision=True)]
+
+
+@pytest.mark.parametrize("space", SPACES)
+def test_configs_are_legal_and_distinct(space):
+    configs = list(islice(space.configs(), 300))
+    assert configs[0] == space.baseline
+    assert len({space.signature(config) for config in configs}) == len(configs) > 100
+    assert not any(map(space.why_illegal, configs))
+
+
+@given(st.sampled_from(SPACES), st.data())
+def test_leaving_out_defaults_changes_nothing(space, data):
+    changes = {knob.flag: data.draw(st.sampled_from(knob.values)) for knob in space.knobs}
+    config = space.changed(space.baseline, changes)
+    assert space.signature(config) == space.signature(dict(reversed((config | changes).items())))
+    assert space.changed(config, {}) == config
+
+
+@given(st.sampled_from(SPACES), st.data(), st.one_of(st.booleans(), st.integers(), st.floats(), st.text()))
+def test_any_proposed_value_gets_an_answer(space, data, value):
+    config = space.changed(space.baseline, {data.draw(st.sampled_from(space.knobs)).flag: value})
+    assert space.signature(config)
+    assert space.why_illegal(config) or space.gpus(config) <= space.max_gpus

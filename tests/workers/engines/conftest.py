@@ -1,0 +1,1 @@
+from support.sessions import open_session  # noqa: F401

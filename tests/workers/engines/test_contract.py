@@ -1,0 +1,109 @@
+"""What every adapter must do. SGLang's launcher meets only the scripted server here."""
+
+import os
+from pathlib import Path
+
+import psutil
+import pytest
+
+from fleettune.core.engines.facts import EngineInfo, Failure
+from fleettune.core.errors import InputError
+from fleettune.core.outcomes import Outcomes, Status
+from fleettune.core.probe import ProbePlan
+from fleettune.workers.gguf_build import DEMO_MODEL
+from support.engines import make_study
+from support.sessions import own_node, scripted_study, stand_in_study
+
+pytestmark = pytest.mark.live
+
+VLLM_ON_A_CPU = {
+    "enforce_eager": True,
+    "dtype": "float32",
+    "--max-model-len": 512,
+    "kv-cache-memory-bytes": "48M",
+    "block-size": 32,
+}
+
+
+def adapter(kind, tmp_path):
+    """A study, its node, a change that launches, and one that does not with its kind of failure."""
+    if kind == "command":
+        return scripted_study(), own_node(), {"slots": 2}, ({"fault": "crash"}, "crash")
+    if kind == "sglang":
+        bad = {"fault": "crash", "say": "RuntimeError: Not enough memory. Please try to increase it"}
+        return (
+            stand_in_study(kind, tmp_path / "model"),
+            own_node(),
+            {"max-running-requests": 8},
+            (bad, "memory"),
+        )
+    if kind == "llama-server":
+        return make_study(kind, DEMO_MODEL), own_node(), {"-np": 2}, ({"cache-type-k": "q9"}, "flag")
+    bad = {"max-num-seqs": 64, "max-num-batched-tokens": 32}, "config"
+    if kind == "simulated":
+        study = make_study(kind, "Qwen/Qwen3-32B", simulated={"clock": "real", "launch_s": 0})
+        return study, own_node("H100", 2), {"tp": 2}, bad
+    if not (program := os.environ.get("FLEETTUNE_TEST_VLLM")):
+        pytest.skip("FLEETTUNE_TEST_VLLM does not name a CPU build of vllm")
+    study = make_study(kind, DEMO_MODEL, program=program, config=VLLM_ON_A_CPU)
+    return study, own_node(), {"max-num-seqs": 2}, bad
+
+
+KINDS = ["command", "llama-server", "simulated", "sglang", pytest.param("vllm", marks=pytest.mark.optin)]
+METERED = {"llama-server", "simulated", "vllm"}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_launches_serves_and_leaves_nothing(kind, tmp_path, open_session):
+    study, node, change, _ = adapter(kind, tmp_path)
+    session, space = open_session(study, change, node)
+    before = set(psutil.Process().children(recursive=True))
+
+    info = session.launch()
+    assert isinstance(info, EngineInfo), info
+    assert info.launch_s > 0 and info.warnings == [] and Path(info.log_path).exists()
+    started = set(psutil.Process().children(recursive=True)) - before
+    sockets = [socket for process in started for socket in process.net_connections()]
+    port = session._server.endpoint.port
+    assert {socket.laddr.ip for socket in sockets if socket.laddr.port == port} == {"127.0.0.1"}
+
+    config = space.changed(space.baseline, change)
+    command = space.command(config)
+    if kind not in ("command", "simulated"):
+        assert any(command[1:] == process.cmdline()[-len(command) - 5 : -6] for process in started)
+
+    probe, rows = session.probe(ProbePlan(load=1, salt=1, stop="never"))
+    outcomes = Outcomes.from_bytes(rows)
+    assert probe.requests == len(outcomes) >= 4 and (outcomes.status == Status.COMPLETE).all(), probe
+    assert (outcomes.output_tokens == outcomes.asked_tokens).all()
+    if kind in METERED:
+        assert info.version and probe.metrics.waiting_max is not None
+        assert info.kv_cache_tokens == pytest.approx(space.kv_cache_tokens(config), rel=0.15)
+    if kind in ("simulated", "vllm"):
+        assert probe.metrics.prefill_ms > 0 and probe.metrics.prefix_hit_rate == 0
+
+    session.close()
+    _, alive = psutil.wait_procs(started, timeout=10)
+    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_failed_launch_is_classified(kind, tmp_path, open_session):
+    study, node, _, (change, expected) = adapter(kind, tmp_path)
+    failure = open_session(study, change, node)[0].launch()
+    assert isinstance(failure, Failure)
+    assert (failure.kind, failure.phase) == (expected, "launch"), failure
+    assert failure.log_lines and failure.log_lines[-1] in Path(failure.log_path).read_text()
+
+
+@pytest.mark.parametrize(
+    ("kind", "typed", "meant"),
+    [
+        ("llama-server", "paralel", "parallel"),
+        pytest.param("vllm", "max_num_seq", "max-num-seqs", marks=pytest.mark.optin),
+    ],
+)
+def test_flags_are_checked_against_the_installed_program(kind, typed, meant, tmp_path, open_session):
+    study, node, *_ = adapter(kind, tmp_path)
+    with pytest.raises(InputError, match=f"Did you mean '{meant}'"):
+        open_session(study.replace(engine=study.engine.replace(config={typed: 2})), node=node)
