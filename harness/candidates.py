@@ -6,15 +6,26 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from itertools import islice
 
 from ..core.engines.space import Knob
 from ..core.engines.spec import Role
 from ..core.record import Config, ConfigValue
 from .diagnosis import Cause
-from .families import DOWN, FROM_PROFILE, REMEDIES, TOPOLOGY_ROLES, UP, Direction, Remedy, family_of
+from .families import (
+    AGGRAVATES,
+    DOWN,
+    FROM_PROFILE,
+    REMEDIES,
+    TOPOLOGY_ROLES,
+    UP,
+    Direction,
+    Remedy,
+    family_of,
+)
 from .history import Base, History
 from .ladder import direction_of, rungs
-from .line_search import Step, next_steps
+from .line_search import Step, is_inert, next_steps
 from .readings import lightest, strain
 
 
@@ -60,14 +71,18 @@ _VALIDATION: tuple[tuple[Role | None, Direction], ...] = (
     ("data_parallel", DOWN),
     ("data_parallel", UP),
 )
-"""The neighbours that can win with no evidence for them. Any knob that the study lists itself joins them."""
+"""The neighbours that can win with no evidence for them. Knobs that the study itself lists join them."""
 _LIMITS: tuple[Cause, ...] = ("slots_full", "kv_too_small", "out_of_memory")
 _ROOM = 0.25
 """Half the GPUs double an idle engine's latencies at worst, which should leave half of each limit for load."""
 
 
 def candidates(history: History) -> list[Candidate]:
-    sources = (_fewer_gpus, _repairs) if history.at_ceiling else (_named, _evidence, _repairs, _validation)
+    sources = (
+        (_fewer_gpus, _repairs)
+        if history.at_ceiling
+        else (_named, _evidence, _repairs, _validation, _spot_checks)
+    )
     found = [each for source in sources for each in source(history) if not history.tested(each.config)]
     if history.incumbent is None:
         # Each knob gets its turn before any gets a second one.
@@ -151,16 +166,18 @@ def _evidence(history: History) -> Iterator[Candidate]:
     remedies = list(_remedies(history, anchor, REMEDIES[cause]))
     if cause in ("prefill", "decode"):
         yield from (replace(each, tier=first) for each in remedies if each.knob.role == "tensor_parallel")
-    if history.incumbent and history.parent(anchor.trial):
-        yield from (each for each in _momentum(history, anchor) if each.knob.role is None)
+    yield from (each for each in _momentum(history, Tier.EVIDENCE) if each.knob.role is None)
     yield from remedies
 
 
-def _momentum(history: History, anchor: Base) -> Iterator[Candidate]:
-    for change in history.step_to(anchor.trial) if anchor.trial else ():
-        if direction := direction_of(change.knob, change.old, change.new):
+def _momentum(history: History, tier: Tier) -> Iterator[Candidate]:
+    for change in history.step_to(history.incumbent) if history.incumbent else ():
+        direction = direction_of(change.knob, change.old, change.new)
+        if direction and (change.knob.role, direction) not in AGGRAVATES.get(
+            history.anchor.finding.cause, ()
+        ):
             yield from _along(
-                history, anchor, [change.knob], direction, Tier.EVIDENCE, "the last step this way paid"
+                history, history.anchor, [change.knob], direction, tier, "the last step this way paid"
             )
 
 
@@ -199,13 +216,28 @@ def _validation(history: History) -> Iterator[Candidate]:
     listed = [
         (knob.role, way) for knob in history.space.knobs for way in (UP, DOWN) if history.study.engine.tune
     ]
-    neighbours = list(dict.fromkeys([*_VALIDATION, *listed]))
+    harmful = AGGRAVATES.get(anchor.finding.cause, ())
+    neighbours = list(dict.fromkeys([*(each for each in _VALIDATION if each not in harmful), *listed]))
+    yield from _momentum(history, Tier.VALIDATION)
     if failed:
         # A smaller value asks less of the machine.
         neighbours.sort(key=lambda neighbour: neighbour[1])
     for role, direction in neighbours:
         knobs = [knob for knob in history.space.knobs if knob.role == role]
         yield from _along(history, anchor, knobs, direction, Tier.VALIDATION, why)
+
+
+def _spot_checks(history: History) -> Iterator[Candidate]:
+    """However settled its neighbours look, a new incumbent meets one in topology and one in runtime knobs."""
+    anchor, why = history.anchor, "an incumbent must beat its neighbours"
+    rivals = (trial for trial in history.trials if history.incumbent and trial.id > history.incumbent.id)
+    checked = {history.topology(trial.config) != history.topology(anchor.config) for trial in rivals}
+    for role, direction in _VALIDATION if history.incumbent else ():
+        if (role in TOPOLOGY_ROLES) not in checked:
+            for knob in (knob for knob in history.space.knobs if knob.role == role):
+                for value, config in islice(rungs(history, anchor.config, knob, direction), 1):
+                    if not is_inert(history, anchor, knob, value):
+                        yield Candidate(config, anchor, knob, Tier.VALIDATION, why)
 
 
 def _fewer_gpus(history: History) -> Iterator[Candidate]:
@@ -218,7 +250,7 @@ def _fewer_gpus(history: History) -> Iterator[Candidate]:
     for trial in history.finished:
         if best and (trial is best or trial.gpus < best.gpus):
             for knob in (knob for knob in history.space.knobs if knob.role in TOPOLOGY_ROLES):
-                for _, config in list(rungs(history, trial.config, knob, DOWN))[:1]:
+                for _, config in islice(rungs(history, trial.config, knob, DOWN), 1):
                     gpus = history.space.gpus(config)
                     if gpus < trial.gpus and (trial is best or gpus not in counts):
                         yield Candidate(config, history.base(trial), knob, Tier.FIRST_PROBE, why)

@@ -8,7 +8,7 @@ from .history import Base, History
 from .llm_proposer import Accepted, consult
 from .options import options
 from .situation import Decision, Situation
-from .stops import budget_stop, evidence_stop, exhausted_stop, hopeless_stop
+from .stops import budget_stop, evidence_stop, exhausted_stop, hopeless_stop, unmeasurable_stop
 
 LLM_LOSSES = 3
 """After this many LLM proposals fail to beat one incumbent, the rules finish validating it."""
@@ -22,7 +22,7 @@ def decide(situation: Situation) -> Decision:
 
 
 def _guided(history: History) -> Decision:
-    if stop := hopeless_stop(history):
+    if stop := hopeless_stop(history) or unmeasurable_stop(history):
         return stop
     allowed = options(history)
     if not allowed.open and not history.trials:

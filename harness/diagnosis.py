@@ -187,6 +187,8 @@ class _Case:
         growth = probe.ttft_ms.p95 / max(light.ttft_ms.p50, 1e-9)
         if probe.backlog_growing or growth > 2 * prompts.p95 / max(prompts.p50, 1):
             return "queue", "the wait grew with the load by more than prompt lengths explain"
+        if self.trial.search_end == "outraced":
+            return "unknown", "with no lighter probe and no metrics, queueing cannot be told from prefill"
         return "prefill", f"the median was {light.ttft_ms.p50:.0f} ms even at the lightest load tried"
 
     @property

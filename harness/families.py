@@ -145,6 +145,7 @@ class Remedy:
 
 
 _KERNEL = Remedy("kernel", UP, "another kernel may be faster")
+_CHUNKS = Remedy("chunked_prefill", DOWN, "the longest prompts then stop blocking the rest", "long_tail")
 _THREADS = Remedy("threads", UP, "more threads share the computing")
 _CACHE = Remedy("prefix_cache", UP, "the prompts share prefixes that need not be computed again", "reuse")
 _PRECISION = Remedy("precision", DOWN, "fewer bits take less memory and bandwidth")
@@ -159,8 +160,8 @@ REMEDIES: dict[Cause, tuple[Remedy, ...]] = {
     "prefill": (
         Remedy("tensor_parallel", UP, "more GPUs then share each prompt's prefill"),
         _CACHE,
+        _CHUNKS,
         Remedy("token_budget", UP, "a prompt then takes fewer steps"),
-        Remedy("chunked_prefill", DOWN, "the longest prompts then stop blocking the rest", "long_tail"),
         Remedy("concurrency", UP, "requests with cached prefixes are cheap to admit", "cache_heavy"),
         _THREADS,
         _KERNEL,
@@ -169,6 +170,7 @@ REMEDIES: dict[Cause, tuple[Remedy, ...]] = {
         Remedy("tensor_parallel", UP, "more GPUs then share each decoding step"),
         _CACHE,
         Remedy("token_budget", DOWN, "prefill then holds up each decoding step for less time"),
+        _CHUNKS,
         Remedy("concurrency", DOWN, "smaller batches decode faster"),
         _THREADS,
         _KERNEL,
@@ -199,6 +201,14 @@ REMEDIES: dict[Cause, tuple[Remedy, ...]] = {
     "unknown": (),
 }
 """In the order to try them."""
+
+AGGRAVATES: dict[Cause, tuple[tuple[Role, Direction], ...]] = {
+    "prefill": (("concurrency", DOWN),),
+    "decode": (("token_budget", UP), ("concurrency", UP)),
+    "slots_full": (("concurrency", DOWN),),
+    "kv_full": (("concurrency", UP), ("tensor_parallel", DOWN)),
+}
+"""Steps that would make the cause worse, and so need no trial to rule them out."""
 
 FROM_PROFILE = (
     Remedy(

@@ -1,5 +1,6 @@
 """A study's trials, arranged for the questions that the rules ask."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -85,6 +86,10 @@ class History:
     def topology(self, config: Config) -> tuple[ConfigValue | None, ...]:
         return tuple(self.space.role_value(config, role) for role in TOPOLOGY_ROLES)
 
+    def replica(self, config: Config) -> tuple[int, int]:
+        """What a runtime knob's best value depends on. The number of replicas is no part of it."""
+        return self.count(config, "tensor_parallel"), self.count(config, "pipeline_parallel")
+
     @cached_property
     def anchor(self) -> Base:
         """Where the search stands: the incumbent, or else the trial nearest to being one."""
@@ -129,18 +134,18 @@ class History:
         return (lost.pass_rate or 0) >= (own.pass_rate or 0) - 0.03
 
     @cached_property
-    def top_load(self) -> float | None:
-        """The highest load that can be offered, where that is known."""
-        capped = (highest_passing(trial) for trial in self.finished if trial.search_end == "ceiling")
-        return max((probe.plan.load for probe in capped if probe), default=self.study.search.high)
+    def top_load(self) -> float:
+        """The highest load that can be offered."""
+        return min(self.study.search.high or math.inf, self.situation.workload.max_load)
 
     def out_of_range(self, gpus: int) -> bool:
         """Whether a win on this many GPUs would take more load than can be offered."""
         passing = highest_passing(self.incumbent) if self.incumbent else None
-        if self.incumbent is None or passing is None or self.top_load is None:
+        if self.incumbent is None or passing is None:
             return False
         to_beat = passing.plan.load * gpus / self.incumbent.gpus * (1 + self.study.search.tolerance)
-        return to_beat >= self.top_load
+        capped = self.incumbent.search_end == "ceiling" and gpus >= self.incumbent.gpus
+        return capped or to_beat >= self.top_load
 
     @property
     def at_ceiling(self) -> bool:

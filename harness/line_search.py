@@ -13,9 +13,15 @@ from .history import Base, History
 from .ladder import position, rungs
 
 STALE = 1.25
-"""A comparison is made again once the search has gained this much since."""
-_FLAT_STEPS = 2
-_STRIDES: dict[Role | None, float] = {"token_budget": TRUST_REGION, "concurrency": 2, "threads": 2}
+"""A comparison is made again once the search has gained this much since, or more than its margin."""
+_STRIDES: dict[Role | None, float] = {
+    "token_budget": TRUST_REGION,
+    "concurrency": 2,
+    "chunked_prefill": 4,
+    "threads": 2,
+}
+_TRADE_OFFS: tuple[Role, ...] = ("token_budget", "concurrency", "chunked_prefill")
+"""These trade one latency for another, so their best value is where the bottleneck changes."""
 
 _Rung = tuple[ConfigValue, Config]
 
@@ -29,53 +35,56 @@ class Step:
 def next_steps(
     history: History, base: Base, knob: Knob, direction: Direction, *, persist: bool
 ) -> list[Step]:
-    """Stride outwards, then bisect back from a loss. With `persist`, a step that changed nothing is no loss."""
+    """Stride outwards, then bisect back from a loss. With `persist`, stride once more past a tie."""
     ladder = [
         rung
         for rung in rungs(history, base.config, knob, direction)
-        if not _inert(history, base, knob, rung[0])
+        if not is_inert(history, base, knob, rung[0])
     ]
     if position(knob, history.space.value(base.config, knob.flag)) is None:
-        fresh = [config for value, config in ladder if not _settled(history, base, knob, value)]
-        return [Step(base, config) for config in fresh]
+        return [Step(base, config) for value, config in ladder if not _lost(history, base, knob, value)]
 
-    parent, flat_steps = base, 0
+    parent = base
     untried: list[_Rung] = []
     for value, config in ladder:
         trial = history.tested(config)
-        if trial is None and not _settled(history, base, knob, value):
+        bound = trial or _lost(history, base, knob, value)
+        if bound is None:
             untried.append((value, config))
-        elif trial and _leads_on(history, base, trial, persist and flat_steps < _FLAT_STEPS - 1):
-            parent, untried, flat_steps = history.base(trial), [], flat_steps + 1
-        elif not untried or (trial and trial.state == "running"):
+        elif bound.state == "running":
             return []
+        elif trial and (
+            history.incumbent is None or (persist and parent is base and _tied(history, base, trial))
+        ):
+            parent, untried = history.base(trial), []
         else:
-            middle = 0 if knob.role in TOPOLOGY_ROLES else (len(untried) - 1) // 2
-            return [Step(parent, untried[middle][1])]
+            return _between(history, parent, history.base(bound), knob, untried)
     return [Step(parent, _stride(history, parent, knob, untried))] if untried else []
 
 
-def _leads_on(history: History, base: Base, trial: Trial, persist: bool) -> bool:
-    if trial.state == "running":
-        return False
-    if history.incumbent is None:
-        return True
+def _tied(history: History, base: Base, trial: Trial) -> bool:
     later = base.trial is not None and trial.id > base.trial.id
-    return (
-        persist
-        and later
-        and history.is_near(trial)
-        and history.base(trial).finding.cause == base.finding.cause
-    )
+    causes = {history.base(trial).finding.cause, base.finding.cause} - {"unknown"}
+    return later and history.is_near(trial) and len(causes) < 2
+
+
+def _between(history: History, parent: Base, bound: Base, knob: Knob, untried: list[_Rung]) -> list[Step]:
+    if knob.role in _TRADE_OFFS and parent.finding.cause == bound.finding.cause != "unknown":
+        return []
+    configs = [config for value, config in untried if not is_inert(history, bound, knob, value)]
+    middle = 0 if knob.role in TOPOLOGY_ROLES else (len(configs) - 1) // 2
+    return [Step(parent, configs[middle])] if configs else []
 
 
 def _stride(history: History, parent: Base, knob: Knob, untried: list[_Rung]) -> Config:
+    start = position(knob, history.space.value(parent.config, knob.flag))
+    if start == math.inf:
+        return untried[len(untried) // 2][1]
     if knob.role is None:
         return untried[len(untried) // 5][1]
     stride = _STRIDES.get(knob.role, 1)
     if knob.role == "concurrency" and parent.finding.cause == "slots_full" and len(untried) > 3:
         stride *= 2
-    start = position(knob, history.space.value(parent.config, knob.flag))
     within = [
         config
         for value, config in untried
@@ -84,14 +93,15 @@ def _stride(history: History, parent: Base, knob: Knob, untried: list[_Rung]) ->
     return within[-1] if within else untried[0][1]
 
 
-def _inert(history: History, base: Base, knob: Knob, value: ConfigValue) -> bool:
+def is_inert(history: History, base: Base, knob: Knob, value: ConfigValue) -> bool:
     """Whether measurements show that the value would change nothing."""
     metrics = base.finding.metrics
     now, then = position(knob, history.space.value(base.config, knob.flag)), position(knob, value)
     if now is None or then is None or base.finding.probe is None or base.finding.probe.feasible:
         return False
     if knob.role == "concurrency" and metrics.running_max and base.finding.cause != "slots_full":
-        return metrics.running_max < FULL * now and then >= metrics.running_max
+        # A sampled gauge can miss a short queue, so a small limit is never taken for idle.
+        return metrics.running_max < min(FULL * now, now - 1) and then >= metrics.running_max
     if knob.role == "memory" and metrics.kv_use_max is not None:
         # Spare room still holds prefixes, which the gauge does not count.
         return metrics.kv_use_max < FULL and not (then > now and "reuse" in history.traits)
@@ -102,18 +112,21 @@ def _inert(history: History, base: Base, knob: Knob, value: ConfigValue) -> bool
     return False
 
 
-def _settled(history: History, base: Base, knob: Knob, value: ConfigValue) -> bool:
-    """Whether the value lost to the base's own under much the same conditions."""
+def _lost(history: History, base: Base, knob: Knob, value: ConfigValue) -> Trial | None:
+    """The trial in which the value lost to the base's own, under much the same conditions."""
     score = base.trial and base.trial.request_rate_per_gpu
     if not score:
-        return False
-    current = history.space.value(base.config, knob.flag)
-    for duel in history.duels.get((knob.flag, value, current), ()):
-        fresh = score < STALE * (duel.winner.request_rate_per_gpu or 0)
-        alike = knob.role in TOPOLOGY_ROLES or history.topology(duel.winner.config) == history.topology(
-            base.config
-        )
-        # Nothing is known of how a knob with no role works with the others: another may have masked it.
-        if fresh and alike and (knob.role or duel.loser.id < duel.winner.id):
-            return True
-    return False
+        return None
+    for duel in history.duels.get((knob.flag, value, history.space.value(base.config, knob.flag)), ()):
+        won_with, lost_with = duel.winner.request_rate_per_gpu or 0, duel.loser.request_rate_per_gpu
+        if knob.role in TOPOLOGY_ROLES:
+            margin = won_with / lost_with if lost_with else STALE
+            holds = score < won_with * min(max(margin, 1.1), 2)
+        else:
+            holds = score < won_with * STALE and history.replica(duel.winner.config) == history.replica(
+                base.config
+            )
+        # Nothing is known of how a knob with no role works with the others: one of them may have masked it.
+        if holds and (knob.role or duel.loser.id < duel.winner.id):
+            return duel.loser
+    return None

@@ -1,11 +1,15 @@
 """When the search ends, and the evidence for it."""
 
+from itertools import chain
+
 from ..core.decisions import Stop
 from ..core.trial import Trial
 from .candidates import named_knobs
-from .families import family_of
+from .families import DOWN, UP, family_of
 from .history import History
+from .ladder import rungs
 from .options import Options
+from .readings import lowest_failing
 
 _BLIND_LAUNCHES = 4
 
@@ -22,9 +26,29 @@ def budget_stop(history: History) -> Stop | None:
 
 
 def exhausted_stop(history: History) -> Stop | None:
-    if all(map(history.tested, history.space.configs())):
+    # Neighbours first, since a large space can start with thousands of illegal configs.
+    neighbours = (
+        config
+        for trial in history.trials
+        for knob in history.space.knobs
+        for direction in (UP, DOWN)
+        for _, config in rungs(history, trial.config, knob, direction)
+    )
+    if all(map(history.tested, chain(neighbours, history.space.configs()))):
         return Stop(reason="space_exhausted", evidence="Every legal config in the space has been tried.")
     return None
+
+
+def unmeasurable_stop(history: History) -> Stop | None:
+    """Where it is the measurement that fails, so that another config would fare no better."""
+    ends = [trial.search_end for trial in history.finished if not lowest_failing(trial)]
+    if history.incumbent is None and "undecided" in ends:
+        why = "no probe had enough requests for a verdict. Raise search.high or search.max_probe_s"
+    elif history.incumbent is None and ends.count("void") > 1:
+        why = "the load generator could not keep up. Free some CPU on the node, or lower search.high"
+    else:
+        return None
+    return Stop(reason="blocked", evidence=f"No config can be scored: {why}.")
 
 
 def hopeless_stop(history: History) -> Stop | None:
@@ -77,7 +101,7 @@ def _leader(best: Trial) -> str:
 
 def _ceiling(history: History, best: Trial) -> Stop:
     high = history.study.search.high
-    capped = high is not None and high <= (history.top_load or 0)
+    capped = high is not None and high <= history.top_load
     limit = f"search.high ({high:g})" if capped else "the most that the trace can offer"
     counts = sorted({trial.gpus for trial in history.finished if trial.gpus < best.gpus})
     smaller = (
@@ -104,6 +128,8 @@ def _validated(history: History, best: Trial, options: Options) -> Stop:
         f"{_leader(best)} stands after {after} further trial{'s' * (after != 1)}. {tried}, and its other "
         "neighbours are ruled out by what was measured."
     )
+    if unsure := [str(trial.id) for trial in rivals if trial.search_end in ("void", "undecided")]:
+        evidence += f" Not measured to the end: trial {', '.join(unsure)}."
     if any(each.rule == "range" for each in options.refused):
         evidence += " Configs on more GPUs could win only above the highest load allowed, and were not tried."
     if not history.study.search.refine:

@@ -50,7 +50,9 @@ class Validator:
             return Rejection("legal", f"the engine cannot run it: {self._space.why_illegal(config)}")
         knobs = {knob.flag: knob for knob in self._space.knobs}
         # Flags that follow from the knobs, such as a context for each slot, are the space's to set.
-        own = self._space.changed(self._space.baseline, {flag: config[flag] for flag in config.keys() & knobs})
+        own = self._space.changed(
+            self._space.baseline, {flag: config[flag] for flag in config.keys() & knobs}
+        )
         for flag, value in config.items():
             listed = knobs[flag].values if flag in knobs else (own.get(flag),)
             if value not in listed and value != self._space.baseline.get(flag):
