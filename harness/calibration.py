@@ -171,7 +171,10 @@ class _Case:
         outcomes = replay.outcomes(end_s, Status.CANCELLED)
         prefill_ms = replay.metrics(end_s).prefill_ms
         predicted = [*_middle_and_tail(outcomes.ttft_ms), *_middle_and_tail(outcomes.tpot_ms), prefill_ms]
-        return np.log((np.array(predicted, np.float64) + _FLOORS_MS) / (self.measured_ms + _FLOORS_MS))
+        ratios: NDArray[np.float64] = (np.array(predicted, float) + _FLOORS_MS) / (
+            self.measured_ms + _FLOORS_MS
+        )
+        return np.log(ratios)
 
 
 def _middle_and_tail(values: NDArray[np.float64]) -> list[float]:
@@ -206,7 +209,12 @@ def _telling_probes(trials: Sequence[Trial], most_requests: int) -> list[tuple[T
         for place, (trial, picks) in enumerate(queues)
         for turn, probe in enumerate(picks)
     ]
-    return [(trial, probe) for *_, trial, probe in sorted(ranked, key=lambda row: row[:2])[:_MOST_PROBES]]
+    chosen, requests = [], 0
+    for *_, trial, probe in sorted(ranked, key=lambda row: row[:2])[:_MOST_PROBES]:
+        if requests < 2 * most_requests:
+            chosen.append((trial, probe))
+            requests += min(probe.requests, most_requests)
+    return chosen
 
 
 def _launched(space: Space, trial: Trial) -> Deployment:

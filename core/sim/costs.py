@@ -87,8 +87,10 @@ class Costs:
                 if decodes > 1:
                     share = max(1 / stages, 1 / decodes)
                     decodes, context = decodes * share, context * share
-                if prefill > budget:
-                    prefill, attended = budget, attended * budget / prefill
+                if prefill:  # prompts are dealt out among the batches, but one prompt's chunk is not split
+                    chunk = min(2 * attended / prefill, prefill, budget)
+                    share = max(1 / stages, chunk / prefill)
+                    prefill, attended = prefill * share, attended * share
             tokens = decodes + prefill
             weights_s = dense_read_s + expert_read_s * (1 - unrouted**tokens) if experts else dense_read_s
             gpu_s = hypot(weights_s, tokens * matmul_s) + fixed_s + tokens * token_s

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from pathlib import Path
 
 from ..devices import Device
@@ -55,7 +56,7 @@ def simulated_facts(
 def model_shape(model: str) -> ModelShape:
     """From a config.json or its folder, or else from the table of built-in models."""
     path = Path(model)
-    if path.is_dir():
+    if os.path.isdir(model):  # noqa: PTH112 (Path.is_dir raises on a label that is too long for a name)
         return shape_from_config(_read_config(path / "config.json"))
     if path.suffix.lower() == ".json":
         return shape_from_config(_read_config(path))

@@ -28,11 +28,14 @@ _NUDGE = 0.3
 """In deviations, as is the next. Smaller differences would measure the scheduler's chaos."""
 _LONGEST_MOVE = 2.0
 _OUTLIER = 3.0
+_SHARES = (0.15, 0.3, 0.45, 0.6, 0.8, 1)
 _CONVERGED = 0.05
+_GOOD_LOSS = 0.1
+"""Per figure. A closer fit is not worth another round."""
 
 
 def fit_costs(
-    residuals: Residuals, *, communication: bool, sketch: Residuals | None = None, rounds: int = 3
+    residuals: Residuals, *, communication: bool, sketch: Residuals | None = None, rounds: int = 4
 ) -> Costs:
     """Gauss-Newton on a Cauchy loss. `sketch` is a cheaper stand-in for `residuals`, used only for slopes."""
     groups = _ON_ONE_GPU + (_BETWEEN_GPUS if communication else ())
@@ -50,21 +53,27 @@ def fit_costs(
     def loss(point: NDArray[np.float64], errors: NDArray[np.float64]) -> float:
         return float(_OUTLIER**2 * np.log1p((errors / _OUTLIER) ** 2).sum() + point @ point)
 
+    def errors_at(point: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.nan_to_num(residuals(costs_at(point)))
+
     unit = np.eye(len(groups))
     point = np.zeros(len(groups))
-    errors = np.nan_to_num(residuals(costs_at(point)))
+    errors = errors_at(point)
     for _ in range(rounds):
         base = sketch(costs_at(point)) if sketch else errors
         nudged = np.array([slopes_of(costs_at(point + _NUDGE * axis)) for axis in unit])
         slopes = np.nan_to_num(nudged - base).T / _NUDGE
         move = _best_move(point, errors, slopes)
         before = loss(point, errors)
-        for share in (1, 0.4):
-            tried = np.nan_to_num(residuals(costs_at(point + share * move)))
-            if loss(point + share * move, tried) < before:
-                point, errors = point + share * move, tried
-                break
-        if before - loss(point, errors) <= max(_CONVERGED * before, 1):
+        tried = [(point, errors), (point + move, errors_at(point + move))]
+        # Near saturation latency grows faster than its slope says, so a move often overshoots.
+        change = tried[1][1] - errors
+        between = [loss(point + share * move, errors + share * change) for share in _SHARES]
+        if (share := _SHARES[int(np.argmin(between))]) < 1:
+            tried.append((point + share * move, errors_at(point + share * move)))
+        point, errors = min(tried, key=lambda pair: loss(*pair))
+        after = loss(point, errors)
+        if after < _GOOD_LOSS * len(errors) + point @ point or before - after <= _CONVERGED * before:
             break
     return costs_at(point)
 
@@ -73,8 +82,10 @@ def _best_move(
     point: NDArray[np.float64], errors: NDArray[np.float64], slopes: NDArray[np.float64]
 ) -> NDArray[np.float64]:
     """Of the linear model, by reweighted least squares."""
-    move = np.zeros(len(point))
+    move: NDArray[np.float64] = np.zeros(len(point))
     for _ in range(5):
         weighted = slopes.T / (1 + ((errors + slopes @ move) / _OUTLIER) ** 2)
-        move = -np.linalg.solve(weighted @ slopes + np.eye(len(point)), weighted @ errors + point)
+        move = -np.linalg.solve(weighted @ slopes + np.eye(len(point)), weighted @ errors + point).astype(
+            np.float64
+        )
     return move / max(float(np.abs(move).max()) / _LONGEST_MOVE, 1)

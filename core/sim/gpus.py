@@ -1,4 +1,4 @@
-"""GPUs' figures, from their makers' data sheets."""
+"""GPUs' nominal figures."""
 
 import re
 from typing import NamedTuple
@@ -40,7 +40,7 @@ GPUS = (
 
 def _words(name: str) -> set[str]:
     """Runs of letters and of digits, so that `A100-SXM4-40GB`, `a100 40` and `rtx4090` all find theirs."""
-    return set(re.findall(r"[a-z]\d+[a-z]?\b|\d+|[a-z]+", name.lower().replace("_", " "))) - {"gb", "rtx"}
+    return set(re.findall(r"[a-z]\d+[a-z]?\b|\d+|[a-z]+", re.sub("rtx|_", " ", name.lower()))) - {"gb"}
 
 
 def find_gpu(name: str) -> Gpu | None:

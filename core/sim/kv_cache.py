@@ -61,6 +61,8 @@ class KvCache:
 
     def take_own(self, key: Hashable, tokens: int) -> int:
         """Takes memory that is not shared, and returns what was still cached under its key."""
+        if key in self._idle:
+            self._evict()
         self.used += tokens
         cached = self._idle.pop(key, 0)
         self._idle_tokens -= cached

@@ -15,18 +15,19 @@ _FIELDS = (
 )
 
 
-def _config(model_type: str, *sizes: int, tied: bool = False, **others: int) -> dict[str, Any]:
-    common = {"model_type": model_type, "torch_dtype": "bfloat16", "tie_word_embeddings": tied}
+def _config(model_type: str, *sizes: int, **others: int) -> dict[str, Any]:
+    common = {"model_type": model_type, "torch_dtype": "bfloat16", "tie_word_embeddings": False}
     return {**common, **dict(zip(_FIELDS, sizes, strict=True)), **others}
 
 
+_TIED = {"tie_word_embeddings": True}
 _QWEN_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8}
 _MIXTRAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
 
 MODELS = {
-    "SmolLM2-135M": _config("llama", 30, 576, 1536, 9, 3, 64, 49152, 8192, tied=True),
-    "Llama-3.2-1B": _config("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, tied=True),
-    "Llama-3.2-3B": _config("llama", 28, 3072, 8192, 24, 8, 128, 128256, 131072, tied=True),
+    "SmolLM2-135M": _config("llama", 30, 576, 1536, 9, 3, 64, 49152, 8192, **_TIED),
+    "Llama-3.2-1B": _config("llama", 16, 2048, 8192, 32, 8, 64, 128256, 131072, **_TIED),
+    "Llama-3.2-3B": _config("llama", 28, 3072, 8192, 24, 8, 128, 128256, 131072, **_TIED),
     "Llama-3.1-8B": _config("llama", 32, 4096, 14336, 32, 8, 128, 128256, 131072),
     "Llama-3.1-70B": _config("llama", 80, 8192, 28672, 64, 8, 128, 128256, 131072),
     "Llama-3.3-70B": _config("llama", 80, 8192, 28672, 64, 8, 128, 128256, 131072),
@@ -36,8 +37,8 @@ MODELS = {
     "Mixtral-8x22B": _config("mixtral", 56, 6144, 16384, 48, 8, 128, 32768, 65536, **_MIXTRAL_EXPERTS),
     "Qwen2.5-7B": _config("qwen2", 28, 3584, 18944, 28, 4, 128, 152064, 32768),
     "Qwen2.5-72B": _config("qwen2", 80, 8192, 29568, 64, 8, 128, 152064, 32768),
-    "Qwen3-0.6B": _config("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960, tied=True),
-    "Qwen3-4B": _config("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, 40960, tied=True),
+    "Qwen3-0.6B": _config("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, 40960, **_TIED),
+    "Qwen3-4B": _config("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, 40960, **_TIED),
     "Qwen3-8B": _config("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, 40960),
     "Qwen3-14B": _config("qwen3", 40, 5120, 17408, 40, 8, 128, 151936, 40960),
     "Qwen3-32B": _config("qwen3", 64, 5120, 25600, 64, 8, 128, 151936, 40960),

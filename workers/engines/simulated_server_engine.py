@@ -73,6 +73,7 @@ class LiveEngine:
                     self._wakers[request].set()
                 if request.made == request.output_tokens:
                     self._count(replica, request)
+                    request.prefix = ()  # the cache may keep the request long after
             replica.news.clear()
         if now_s >= self._flush_at_s:
             self._flush_at_s = now_s + _FLUSH_S
