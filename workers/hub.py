@@ -1,6 +1,7 @@
 """The Hugging Face hub, with its failures put in the user's terms."""
 
 import glob
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +10,8 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from ..core.errors import FleettuneError, InputError
+
+_log = logging.getLogger(__name__)
 
 
 def list_files(repo: str, revision: str | None) -> tuple[str, list[str]]:
@@ -21,6 +24,7 @@ def list_files(repo: str, revision: str | None) -> tuple[str, list[str]]:
         except Exception:  # the client's network errors share no base class
             if not (folder := _cached(repo, revision)):
                 raise
+            _log.warning("The hub is out of reach: using the files of %s that are in the cache.", repo)
             files = [str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()]
             return folder.name, files
     return str(info.sha), [file.rfilename for file in info.siblings or []]

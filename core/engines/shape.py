@@ -36,7 +36,9 @@ _METHOD_BITS = {"fp8": 8, "fbgemm_fp8": 8, "mxfp4": 4}
 
 def shape_from_config(config_json: dict[str, Any]) -> ModelShape:
     """Weights are counted as served: 16 bits each unless quantised, and with no vision tower."""
-    nested = next((config_json[key] for key in _NESTED if isinstance(config_json.get(key), dict)), {})
+    nested: dict[str, Any] = next(
+        (config_json[key] for key in _NESTED if isinstance(config_json.get(key), dict)), {}
+    )
     config = config_json | nested
     layers, hidden, heads, vocab = (
         _required(config, name) for name in ("layers", "hidden", "heads", "vocab")
@@ -77,7 +79,7 @@ def _required(config: dict[str, Any], name: str) -> int:
     if size := _size(config, name):
         return size
     raise InputError(
-        f"The model's config.json gives no {_KEYS[name][0]}. Is it a decoder-only language model?"
+        f"The model's config.json has no whole number for {_KEYS[name][0]}. Is it a language model?"
     )
 
 

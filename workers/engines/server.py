@@ -125,8 +125,8 @@ class Server:
     def _check_name(self) -> Failure | None:
         spec, label = self._spec, self._space.study.model
         if spec.kind == "command" and not any("{served_name}" in word for word in spec.argv):
-            names = self.endpoint.model_names() or [label]
-            self.model_name = label if label in names else names[0]
+            listed = self.endpoint.model_names() or [label]
+            self.model_name = label if label in listed else listed[0]
             return None
         for _ in range(_NAME_CHECKS):
             if (names := self.endpoint.model_names()) and self.model_name not in names:
