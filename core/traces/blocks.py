@@ -7,7 +7,7 @@ from .ragged import Ids, Ints, Mask, ranges
 
 def mix(values: Ids | Ints) -> Ids:
     """SplitMix64: a one-to-one scramble that is the same in every process."""
-    mixed = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
+    mixed: Ids = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(factor)

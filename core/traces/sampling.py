@@ -66,8 +66,9 @@ def _lap_counts(per_lap: float, min_requests: int, most_laps: float) -> Ints:
     """Whole numbers that average `per_lap`. None of them falls when it rises, which keeps samples nested."""
     laps = math.ceil(min(most_laps, _MOST_LAPS, 2 * min_requests / max(per_lap, 1e-9) + 2))
     counts = (per_lap + (0.5 + np.arange(laps) * _GOLDEN) % 1).astype(np.int64)
-    counts[0] = max(counts[0], 1)
-    return counts[: np.searchsorted(np.cumsum(counts), min_requests) + 1]
+    if not counts.any():
+        counts[0] = 1
+    return np.asarray(counts[: np.searchsorted(np.cumsum(counts), min_requests) + 1])
 
 
 def _enough(at_s: Floats, end_s: float, min_requests: int, rate: float) -> tuple[int, float]:

@@ -65,7 +65,7 @@ class Stretches:
     def _starts_s(self, duration_s: float, *others_s: float) -> Floats:
         at_s = self._trace.at_s
         starts_s = np.unique(np.append(at_s[:: max(1, len(at_s) // _CANDIDATES)], others_s))
-        return starts_s[(starts_s >= at_s[0]) & (starts_s + duration_s <= at_s[-1])]
+        return np.asarray(starts_s[(starts_s >= at_s[0]) & (starts_s + duration_s <= at_s[-1])])
 
     def _rows(self, starts_s: Floats, duration_s: float) -> tuple[Ints, Ints]:
         at_s = self._trace.at_s

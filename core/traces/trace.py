@@ -52,4 +52,4 @@ class Trace:
         seen = np.ones(len(self.block_ids), bool)
         seen[np.unique(self.block_ids, return_index=True)[1]] = False
         blocks = np.maximum(row_counts(seen, self.block_offsets), primed_blocks)
-        return np.minimum(blocks * self.block_tokens, self.prompt_tokens)
+        return np.asarray(np.minimum(blocks * self.block_tokens, self.prompt_tokens))

@@ -57,7 +57,7 @@ class Workload:
     @property
     def max_load(self) -> float:
         """The highest load whose schedule stays within the limits, on either axis."""
-        return self._max_requests / (self.rate_at_load_one * self._sample_lap_s(np.inf))
+        return self.max_requests / (self.rate_at_load_one * self.sample_lap_s(np.inf))
 
     def min_load(self, min_requests: int, max_duration_s: float) -> float:
         """About the lowest load at which a probe can be lengthened to `min_requests`."""
@@ -77,12 +77,12 @@ class Workload:
         if plan.axis == "time":
             lap_s = window.duration_s / plan.load * (window.request_rate / self.rate_at_load_one)
         else:
-            lap_s = self._sample_lap_s(limit_s)
+            lap_s = self.sample_lap_s(limit_s)
         needed = max(rate * lap_s, min(plan.min_requests, rate * limit_s))
-        if round(needed) > self._max_requests:
+        if round(needed) > self.max_requests:
             raise InputError(
                 f"Load {plan.load:g} needs {needed:,.0f} requests, and a probe of this trace holds at most "
-                f"{self._max_requests:,}. Use a lower load, a shorter window or fewer `min_requests`."
+                f"{self.max_requests:,}. Use a lower load, a shorter window or fewer `min_requests`."
             )
         return salted_schedule(window, pick(window, plan, rate=rate, lap_s=lap_s, limit_s=limit_s), plan)
 
@@ -103,7 +103,7 @@ class Workload:
 
             def window(number: int) -> Window:
                 parts = {field.name: arrays[f"{number}.{field.name}"] for field in fields(Trace)}
-                trace = Trace(**parts | {"block_tokens": int(parts["block_tokens"])})
+                trace = Trace(block_tokens=int(parts.pop("block_tokens")), **parts)
                 return Window(trace, float(arrays[f"{number}.duration_s"]), arrays[f"{number}.primed"])
 
             header = json.loads(arrays["header"].tobytes())
@@ -116,14 +116,14 @@ class Workload:
         return [self.search, *self.reserved]
 
     @property
-    def _max_requests(self) -> int:
+    def max_requests(self) -> int:
         blocks_each = max(len(w.trace.block_ids) / len(w.trace) for w in self._windows)
         return min(MAX_REQUESTS, int(MAX_BLOCKS / max(blocks_each, 1)))
 
     def _limit_s(self, max_duration_s: float) -> float:
         return max(max_duration_s, self.search.duration_s if self.window_asked else 0)
 
-    def _sample_lap_s(self, limit_s: float) -> float:
+    def sample_lap_s(self, limit_s: float) -> float:
         """A window longer than this is folded onto itself, and sampled more thinly to keep its rate."""
         duration_s = self.search.duration_s
         return min(duration_s if self.window_asked or duration_s <= 2 * WINDOW_S else WINDOW_S, limit_s)
