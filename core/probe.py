@@ -18,6 +18,8 @@ class ProbePlan(Record):
     salt: int = 0
     """Changes every prompt's tokens and nothing else."""
     min_requests: int = 1
+    min_lifetimes: float = 0
+    """To pass, it must last this many times as long as its median request, or a queue has no time to grow."""
     max_duration_s: float = 600
     stop: Literal["never", "certain"] = "certain"
     """`certain` stops the probe as soon as it cannot pass."""
@@ -70,6 +72,8 @@ class Probe(Record):
     lag_ms: Percentiles | None = None
     backlog_growing: bool = False
     cut_short: bool = False
+    too_brief: bool = False
+    """Undecided only because of `plan.min_lifetimes`. It is run again for longer."""
     shortfall_tokens: int = 0
     errors: dict[str, int] = {}
     """The commonest messages, with their counts."""

@@ -50,6 +50,8 @@ class Trial(Proposal):
     is_baseline: bool = False
     rate_to_beat: float | None = None
     """In a race: over all its GPUs."""
+    expected_latency_s: float = 0
+    """Of a median request, from an earlier trial. It sets the length of the first probe."""
     state: TrialState = "running"
     probes: list[Probe] = []
     passed_rate: float | None = None

@@ -107,6 +107,14 @@ def judge(
     judged = int((sent & (missed | (status != Status.CANCELLED))).sum())
     growing = backlog_growing(outcomes)
     verdict, reason = _verdict(plan, slo, playback, int(missed.sum()), judged, growing)
+    e2e_ms = percentiles(outcomes.e2e_ms[status == Status.COMPLETE])
+    latency_s = e2e_ms.p50 / 1000 if e2e_ms else 0
+    too_brief = verdict == "feasible" and duration_s < plan.min_lifetimes * latency_s
+    if too_brief:
+        verdict, reason = (
+            "undecided",
+            f"{duration_s:.3g} s is too brief for requests that take {latency_s:.3g} s",
+        )
     shortfall = (outcomes.asked_tokens - outcomes.output_tokens)[status == Status.SHORT_OUTPUT]
     return Probe(
         plan=plan,
@@ -123,10 +131,11 @@ def judge(
         miss_reasons={name: int(mask.sum()) for name, mask in by_reason.items() if mask.any()},
         ttft_ms=percentiles(outcomes.ttft_ms),
         tpot_ms=percentiles(outcomes.tpot_ms),
-        e2e_ms=percentiles(outcomes.e2e_ms[status == Status.COMPLETE]),
+        e2e_ms=e2e_ms,
         lag_ms=percentiles(outcomes.lag_ms),
         backlog_growing=growing,
         cut_short=playback.stopped_at_s is not None,
+        too_brief=too_brief,
         shortfall_tokens=int(shortfall.sum()),
         errors=dict(Counter(outcomes.errors.values()).most_common(ERRORS_KEPT)),
         warnings=list(playback.warnings),

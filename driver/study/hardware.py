@@ -23,7 +23,14 @@ def _offered(node: Node, hardware: Hardware) -> list[Device]:
     return [node.cpu] if node.cpu and wants_cpu else node.devices
 
 
-def choose_device(nodes: Sequence[Node], hardware: Hardware, kind: str | None = None) -> tuple[Node, Device]:
+def _alike(device: Device, other: Device) -> bool:
+    # A logical GPU need not state its memory, which the simulator then fills in.
+    return device.kind == other.kind if device.memory_gib else device.name == other.name
+
+
+def choose_device(
+    nodes: Sequence[Node], hardware: Hardware, like: Device | None = None
+) -> tuple[Node, Device]:
     """The commonest kind that fits, GPUs first, on the node that has the most of it."""
     fitting = [
         (node, device)
@@ -31,14 +38,14 @@ def choose_device(nodes: Sequence[Node], hardware: Hardware, kind: str | None = 
         for device in _offered(node, hardware)
         if (not hardware.gpu or device.matches(hardware.gpu))
         and (device.memory_gib or math.inf) >= (hardware.min_memory_gib or 0)
-        and kind in (None, device.kind)
+        and (like is None or _alike(device, like))
     ]
     if not fitting:
         memory = f" with {hardware.min_memory_gib:g} GiB" if hardware.min_memory_gib else ""
         counts = Counter(device.kind for node in nodes for device in node.devices)
         have = ", ".join(f"{count} × {each}" for each, count in counts.items()) or "none"
         raise InputError(
-            f"hardware: no node has '{kind or hardware.gpu or 'a device'}'{memory}. There are: {have}."
+            f"hardware: no node has '{like.kind if like else hardware.gpu or 'a device'}'{memory}. There are: {have}."
         )
     in_cluster = Counter(device.kind for _, device in fitting)
     in_node = Counter((node.id, device.kind) for node, device in fitting)
@@ -56,11 +63,11 @@ def what_changed(then: EngineFacts, now: EngineFacts) -> str | None:
 class NodePreparer:
     """Fetches the program and the weights once on each node, before its devices are held."""
 
-    def __init__(self, fleet: Fleet, study: Study, kind: str | None) -> None:
+    def __init__(self, fleet: Fleet, study: Study, like: Device | None) -> None:
         self._fleet = fleet
         self._study = study
-        node, self._device = choose_device(fleet.nodes(), study.hardware, kind)
-        self.facts: EngineFacts = fleet.call(node.id, prepare, study, node, self._device)
+        node, self.device = choose_device(fleet.nodes(), study.hardware, like)
+        self.facts: EngineFacts = fleet.call(node.id, prepare, study, node, self.device)
         self._ready = {node.id}
         self._lock = threading.Lock()
 
@@ -68,7 +75,7 @@ class NodePreparer:
         with self._lock:
             if node.id in self._ready:
                 return
-            facts = self._fleet.call(node.id, prepare, self._study, node, self._device)
+            facts = self._fleet.call(node.id, prepare, self._study, node, self.device)
             if change := what_changed(self.facts, facts):
                 raise FleettuneError(f"On {node.hostname}, {change}. Trials there could not be compared.")
             self._ready.add(node.id)

@@ -12,7 +12,7 @@ from ...harness.situation import Situation
 from . import budget
 from . import events as ev
 from .rate_search import next_load
-from .setup import Setup
+from .setup import Setup, latency_s
 from .state import StudyState, ended_run
 
 NODE_FAILURES_IN_A_ROW = 6
@@ -139,9 +139,9 @@ def _stop(state: StudyState, stop: Stop) -> ev.SearchStopped | None:
 def _start_trial(setup: Setup, state: StudyState, proposal: Proposal) -> ev.TrialStarted:
     space, number = setup.space, len(state.trials) + 1
     gpus = space.gpus(proposal.config)
-    best = leader(setup, state) if proposal.race else None
+    best = leader(setup, state)
     to_beat = None
-    if best:
+    if best and proposal.race:
         # In nominal rates, since a sample's own rate is a little off its load.
         best_load = max(probe.plan.load for probe in best.probes if probe.feasible)
         per_gpu = best_load * setup.workload.rate_at_load_one / best.gpus
@@ -154,6 +154,7 @@ def _start_trial(setup: Setup, state: StudyState, proposal: Proposal) -> ev.Tria
         command=space.command(proposal.config),
         is_baseline=proposal.proposer == "baseline",
         rate_to_beat=to_beat,
+        expected_latency_s=latency_s(best) if best else 0,
     )
     return ev.TrialStarted(launch=f"trial-{number}", trial=trial)
 
@@ -217,6 +218,7 @@ def _start_turn(
         parent=trial.id,
         proposer="confirmation",
         reason=f"Trial {trial.id} again, on reserved traffic.",
+        expected_latency_s=latency_s(trial),
         expected_rate=statistics.geometric_mean(scores) * trial.gpus,
     )
     return ev.TurnStarted(launch=f"turn-{number}", trial=turn)

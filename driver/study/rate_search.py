@@ -29,11 +29,15 @@ def next_load(loads: LoadRange, probes: Sequence[Probe]) -> float | SearchEnd:
         return min(max(loads.start, loads.low), loads.high)
     voids = Counter(probe.plan.load for probe in probes if probe.verdict == "void")
     last = probes[-1]
-    if last.verdict == "void" and voids[last.plan.load] < VOID_TRIES:
+    if last.too_brief or (last.verdict == "void" and voids[last.plan.load] < VOID_TRIES):
         return last.plan.load
 
     # An undecided probe did not fail, so the answer is above it. One that stays void is beyond the client.
-    held = [probe.plan.load for probe in probes if probe.verdict in ("feasible", "undecided")]
+    held = [
+        probe.plan.load
+        for probe in probes
+        if probe.verdict in ("feasible", "undecided") and not probe.too_brief
+    ]
     failed = [probe.plan.load for probe in probes if probe.verdict == "infeasible"]
     beyond_client = [load for load, count in voids.items() if count >= VOID_TRIES]
     below = max(held, default=None)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ...core.devices import DeviceRequest, Node
+from ...core.devices import DeviceRequest
 from ...core.engines.facts import Failure
 from ...core.errors import FleettuneError
 from ...core.probe import ProbePlan
@@ -16,6 +16,7 @@ from ...core.trial import Trial
 from ...workers.engines.session import EngineSession
 from . import events as ev
 from .executor import Report, launch_report, probe_report
+from .hardware import NodePreparer
 from .llm import ask
 from .setup import Setup
 
@@ -36,13 +37,11 @@ class _Launch:
 
 
 class RayExecutor:
-    def __init__(
-        self, setup: Setup, fleet: Fleet, owner: str, prepare_node: Callable[[Node], object]
-    ) -> None:
+    def __init__(self, setup: Setup, fleet: Fleet, owner: str, nodes: NodePreparer) -> None:
         self._setup = setup
         self._fleet = fleet
         self._owner = owner
-        self._prepare_node = prepare_node
+        self._nodes = nodes
         self._launches: dict[str, _Launch] = {}
         self._reports: queue.SimpleQueue[Report | Exception] = queue.SimpleQueue()
 
@@ -110,7 +109,7 @@ class RayExecutor:
             launch.released.set()
 
     def _acquire(self, launch: _Launch) -> Lease | None:
-        device = self._setup.space.facts.device
+        device = self._nodes.device
         request = DeviceRequest(
             owner=self._owner,
             purpose=launch.name,
@@ -120,7 +119,7 @@ class RayExecutor:
         )
         return self._fleet.acquire(
             request,
-            prepare=self._prepare_node,
+            prepare=self._nodes,
             on_wait=lambda reason: self._reports.put(
                 Report(ev.DevicesAwaited(launch=launch.name, reason=reason))
             ),

@@ -1,5 +1,6 @@
 """What stays fixed while a study runs, and the probes that follow from it."""
 
+import math
 from dataclasses import dataclass
 
 from ...core.confirmation import Turn
@@ -14,6 +15,15 @@ from .rate_search import LoadRange
 
 # Sampling is not exact, so the lowest load leaves room above the fewest requests that decide.
 _FLOOR_MARGIN = 1.1
+MIN_LIFETIMES = 5
+_LIFETIMES_MARGIN = 1.2
+
+
+def latency_s(run: Trial) -> float:
+    """The longest that a median request has taken at a load that did not fail."""
+    held = [probe for probe in run.probes if probe.feasible or probe.too_brief]
+    seen_s = [probe.e2e_ms.p50 / 1000 for probe in held if probe.e2e_ms]
+    return max(seen_s, default=run.expected_latency_s)
 
 
 @dataclass(frozen=True)
@@ -26,16 +36,38 @@ class Setup:
     def plan(self, run: Trial | None, load: float, salt: int = 0) -> ProbePlan:
         search = self.study.search
         round_number = run.round if isinstance(run, Turn) else 0
+        # Each repeat at a load is longer, however its requests happen to be spaced.
+        repeats = sum(probe.too_brief and probe.plan.load == load for probe in run.probes) if run else 0
+        lasting, at_cap = self._requests_to_last(
+            latency_s(run) * 1.5 ** max(repeats - 1, 0) if run else 0, load
+        )
         return ProbePlan(
             load=load,
             axis=search.axis,
             traffic="reserved" if round_number else "search",
             seed=search.seed + round_number,
             salt=salt,
-            min_requests=self.study.min_requests,
+            min_requests=max(self.study.min_requests, lasting),
+            min_lifetimes=0 if at_cap else MIN_LIFETIMES,
             max_duration_s=search.max_probe_s,
             after_stop=search.after_stop,
         )
+
+    def _requests_to_last(self, latency_s: float, load: float) -> tuple[int, bool]:
+        """The requests that make a probe last long enough for this latency, and whether a cap allows fewer."""
+        search, workload = self.study.search, self.workload
+        rate = load * workload.rate_at_load_one
+        as_it_is_s = (
+            workload.search.duration_s / load
+            if search.axis == "time"
+            else workload.sample_lap_s(search.max_probe_s)
+        )
+        if as_it_is_s >= _LIFETIMES_MARGIN * MIN_LIFETIMES * latency_s:
+            return 0, False
+        # In coarse steps, so that probes of a like latency play the same requests.
+        wanted = rate * 1.5 ** math.ceil(math.log(_LIFETIMES_MARGIN * MIN_LIFETIMES * latency_s, 1.5))
+        most = min(rate * search.max_probe_s / _FLOOR_MARGIN, workload.max_requests)
+        return int(min(wanted, most)), wanted >= most
 
     def load_range(self, run: Trial) -> LoadRange:
         search = self.study.search

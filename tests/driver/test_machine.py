@@ -123,6 +123,21 @@ def test_too_few_requests_are_undecided_and_not_infeasible():
     assert result.best is None and result.conclusion.startswith("Undecided")
 
 
+def test_a_compressed_window_does_not_pass_above_capacity():
+    """Four slots hold about 4 requests a second. At load 50 the window's few arrive at once, and all pass."""
+    brief = {
+        "engine": {"config": {"max-num-seqs": 4}},
+        "workload": {"window": {"duration_s": 2}},
+        "slo": {"ttft_ms": 3000},
+        "budget": {"trials": 1},
+    }
+    search = {"confirm_rounds": 0, "min_requests": 8}
+    compressed = run_virtual(simulated_setup(**brief, search=search | {"axis": "time"})).best
+    sustained = run_virtual(simulated_setup(**brief, search=search | {"min_requests": 1000})).best
+    assert compressed.probes[0].too_brief and compressed.probes[1].plan.load == compressed.probes[0].plan.load
+    assert compressed.request_rate_per_gpu == pytest.approx(sustained.request_rate_per_gpu, rel=0.4)
+
+
 def test_a_config_that_fails_is_a_result_and_the_study_goes_on():
     setup = simulated_setup(scripted(8, 16), **NARROW)
     result = run_virtual(setup, failing_when(setup, lambda launch, _: launch == 2 and failure("memory")))

@@ -14,7 +14,12 @@ def search(loads, verdict_at):
         assert loads.low <= load <= loads.high and len(probes) < 40
         verdict = verdict_at(load)
         probes.append(
-            SimpleNamespace(plan=SimpleNamespace(load=load), verdict=verdict, feasible=verdict == "feasible")
+            SimpleNamespace(
+                plan=SimpleNamespace(load=load),
+                verdict=verdict,
+                too_brief=False,
+                feasible=verdict == "feasible",
+            )
         )
     return load, [(probe.plan.load, probe.verdict) for probe in probes]
 
