@@ -16,10 +16,15 @@ _PORTS = range(20000, 32000)
 _MAX_PAGE_BYTES = 32 << 20
 
 
+def is_free(port: int) -> bool:
+    with suppress(OSError), socket.create_server((HOST, port)):
+        return True
+    return False
+
+
 def free_port() -> int:
     for port in random.SystemRandom().sample(_PORTS, 200):
-        with suppress(OSError), socket.socket() as trial:
-            trial.bind((HOST, port))
+        if is_free(port):
             return port
     raise FleettuneError(f"No port from {_PORTS[0]} to {_PORTS[-1]} is free for the engine.")
 

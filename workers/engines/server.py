@@ -17,7 +17,7 @@ from ...core.engines.space import Space
 from ...core.record import Config
 from ..environment import user_environment
 from ..seat import Seat
-from .endpoint import HOST, Endpoint, free_port
+from .endpoint import HOST, Endpoint, free_port, is_free
 from .launchers import LAUNCHERS
 from .secrets import filtered_argv, read_secrets, scrub
 
@@ -81,6 +81,9 @@ class Server:
         code = self.process.poll()
         if code is None:
             return self.failure("crash", "the engine stopped serving")
+        # llama-server logs from a thread of its own, and can exit before it has said why.
+        if self._healthy_at_byte is None and code > 0 and not is_free(self.endpoint.port):
+            return self.failure("node", f"another process has port {self.endpoint.port}")
         if code >= 0:
             return self.failure("crash", f"the engine exited with status {code}")
         hint = ", as the kernel does when the host runs out of memory" if code == -signal.SIGKILL else ""

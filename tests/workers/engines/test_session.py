@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import threading
 import time
@@ -64,6 +65,13 @@ def test_another_server_on_the_port_is_the_nodes_fault(open_session, monkeypatch
             assert open_session(scripted_study())[0].launch().kind == "node"
         finally:
             other.kill()
+
+
+def test_a_taken_port_is_found_when_the_log_does_not_say(open_session, monkeypatch):
+    with socket.socket() as taken:
+        taken.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(server, "free_port", lambda: taken.getsockname()[1])
+        assert open_session(scripted_study(config={"fault": "crash"}))[0].launch().kind == "node"
 
 
 def test_a_bare_command_gets_flags_a_key_and_fresh_prompts(open_session, tmp_path, monkeypatch):
