@@ -12,7 +12,7 @@ from ray.autoscaler.sdk import request_resources
 from ray.exceptions import RayError
 
 from ..core.devices import Node
-from . import ray_accounts
+from . import autoscaling, ray_accounts
 from .board import Board
 from .claims import Answer, Claim, Report, Snapshot
 
@@ -49,7 +49,7 @@ def find_allocator(survey: Survey) -> Any:
 class Allocator:
     def __init__(self, survey: Survey) -> None:
         self._survey = ray.remote(survey)
-        self._board = Board()
+        self._board = Board(autoscaling.node_types())
         self._guard = threading.Lock()
         self._asked_at: dict[str, float] = {}
         self._surveys: dict[str, Any] = {}
@@ -88,7 +88,7 @@ class Allocator:
 
     def _follow_nodes(self) -> None:
         with self._guard:
-            alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
+            alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
             now = time.time()
             for node_id in self._asked_at.keys() - alive.keys():
                 for table in (self._asked_at, self._surveys, self._failed):
@@ -121,14 +121,13 @@ class Allocator:
         with self._guard:
             self._board.expire(time.time())
             nodes, claims = list(self._board.nodes.values()), self._board.claims
-        types = ray_accounts.node_types()
         self._tenants.append(ray_accounts.tenants(nodes, claims))
         steady = {node.id: min(sample.get(node.id, 0) for sample in self._tenants) for node in nodes}
         with self._guard:
-            self._board.observe(types, steady)
+            self._board.observe(steady)
 
         # The request is one per cluster and may be another tenant's, so leave it alone until we need it.
-        demand = ray_accounts.demand(claims, types)
+        demand = autoscaling.demand(claims, self._board.types)
         restarted = self._demand is None and ray.get_runtime_context().was_current_actor_reconstructed
         if demand != (self._demand or []) or restarted:
             request_resources(bundles=demand)

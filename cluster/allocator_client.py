@@ -87,6 +87,9 @@ class AllocatorClient:
             try:
                 return ray.get(getattr(self._actor, method).remote(*args), timeout=_CALL_S)
             except (RayActorError, TimeoutError) as error:
+                if isinstance(error, RayActorError) and error.actor_init_failed:
+                    cause = str(error).strip().splitlines()[-1]
+                    raise FleettuneError(f"The allocator cannot start on Ray's head node: {cause}") from None
                 if time.monotonic() > deadline:
                     message = f"The cluster's allocator does not answer: {error}\nCheck Ray's head node."
                     raise FleettuneError(message) from None

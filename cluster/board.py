@@ -21,9 +21,9 @@ _REPLAN_S = 5
 
 
 class Board:
-    def __init__(self) -> None:
+    def __init__(self, types: Sequence[NodeType] = ()) -> None:
         self.nodes: dict[str, Node] = {}
-        self._types: Sequence[NodeType] = ()
+        self.types = types
         self._tenants: Mapping[str, int] = {}
         self._claims: dict[str, dict[str, Claim]] = {}
         self._heard_at: dict[str, float] = {}
@@ -47,9 +47,9 @@ class Board:
         self._set_aside.pop(node_id, None)
         self._plan_at = 0
 
-    def observe(self, types: Sequence[NodeType], tenants: Mapping[str, int]) -> None:
-        if (types, tenants) != (self._types, self._tenants):
-            self._types, self._tenants, self._plan_at = types, tenants, 0
+    def observe(self, tenants: Mapping[str, int]) -> None:
+        if tenants != self._tenants:
+            self._tenants, self._plan_at = tenants, 0
 
     def sync(
         self,
@@ -107,7 +107,7 @@ class Board:
     def _plan(self, now: float) -> None:
         cluster = Cluster(
             nodes=list(self.nodes.values()),
-            types=self._types,
+            types=self.types,
             held_elsewhere={uuid: reason for uuid, (reason, _) in self._held_elsewhere.items()},
             tenants={node: count for node, count in self._tenants.items() if node in self.nodes},
             set_aside=frozenset(self._set_aside).union(

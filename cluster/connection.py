@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from urllib.parse import urlsplit
 
 from ..core.errors import FleettuneError, InputError
@@ -60,13 +61,11 @@ def _apply(variables: Mapping[str, str | None]) -> None:
         else:
             os.environ[name] = value
 
-    from ray import _raylet
-    from ray._private import ray_constants
-
-    switch = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
-    ray_constants.ENABLE_RAY_CLUSTER = ray_constants.env_bool(switch, not ray_constants.IS_WINDOWS_OR_OSX)
-    _raylet.Config.initialize("")
-    _raylet.AuthenticationTokenLoader.instance().reset_cache()
+    native, constants = import_module("ray._raylet"), import_module("ray._private.ray_constants")
+    native.Config.initialize("")
+    native.AuthenticationTokenLoader.instance().reset_cache()
+    switch = constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    vars(constants)["ENABLE_RAY_CLUSTER"] = constants.env_bool(switch, not constants.IS_WINDOWS_OR_OSX)
 
 
 @contextmanager

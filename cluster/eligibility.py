@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Container, Sequence
 
-from ..core.devices import Device, DeviceRequest, Node, name_matches
+from ..core.devices import Device, DeviceRequest, Node
 from .claims import NodeType
 
 Options = dict[str, list[Device]]
@@ -16,10 +16,6 @@ _UNKNOWN_DISTANCE = 6
 
 def all_devices(node: Node) -> list[Device]:
     return [*node.devices, node.cpu] if node.cpu and node.devices[0].is_gpu else node.devices
-
-
-def _wants_cpu(request: DeviceRequest) -> bool:
-    return (request.gpu or "").strip().lower() == "cpu"
 
 
 def _suits(request: DeviceRequest, device: Device) -> bool:
@@ -77,21 +73,6 @@ def closest(devices: Sequence[Device], count: int) -> tuple[int, list[Device]]:
     seeds = devices if any(device.links for device in devices) else devices[:1]
     cost, group = min(map(around, seeds), key=lambda pair: pair[0])
     return cost[0], sorted(group, key=lambda device: device.index)
-
-
-def addable_type(request: DeviceRequest, types: Sequence[NodeType]) -> NodeType | None:
-    """A node that the autoscaler could add for the request. It does not know how much memory a GPU has."""
-    wanted = request.kind or request.gpu
-
-    def serves(node: NodeType) -> bool:
-        if _wants_cpu(request):
-            return request.count == 1
-        if not wanted or not node.accelerator:
-            return node.gpus >= request.count
-        family = node.accelerator.split("-")[0]  # Ray has A100 and A100-80G
-        return node.gpus >= request.count and (name_matches(family, wanted) or name_matches(wanted, family))
-
-    return None if request.uuid else next(filter(serves, types), None)
 
 
 def describe(request: DeviceRequest) -> str:

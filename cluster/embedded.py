@@ -27,7 +27,7 @@ def without_client_server(params: Any, head: bool) -> None:
 
 @dataclass(frozen=True)
 class PrivateRay:
-    """How to start its nodes and reach them. Whoever runs the commands removes `folder` afterwards."""
+    """How to start and reach it. Whoever runs the command removes `folder` afterwards."""
 
     folder: Path
 
@@ -67,29 +67,23 @@ class PrivateRay:
             "RAY_memory_monitor_refresh_ms": "0",
         }
 
-    def command(
-        self, cpus: int, gpus: int, *, join: str | None = None, jobs_port: int | None = None
-    ) -> list[str]:
-        """Starts the head, or a node that joins the head at `join`. The system picks every other port."""
-        head = [
-            "--head",
-            "--port=0",
-            f"--temp-dir={self.folder / 'ray'}",
-            "--no-monitor",
-            f"--include-dashboard={jobs_port is not None}",
-            f"--dashboard-port={jobs_port or 0}",
-        ]
+    def command(self, cpus: int, gpus: int, *, jobs_port: int | None = None) -> list[str]:
+        """Starts the head. The system picks its ports, so that several can run on a host."""
         return [
-            *(sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"),
-            *([f"--address={join}"] if join else head),
+            *(sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--head", "--block"),
             f"--node-ip-address={LOOPBACK}",
+            f"--temp-dir={self.folder / 'ray'}",
             f"--num-cpus={cpus}",
             f"--num-gpus={gpus}",
             f"--object-store-memory={_OBJECT_STORE_BYTES}",
+            "--port=0",
             "--min-worker-port=0",
             "--max-worker-port=0",
             "--dashboard-agent-listen-port=0",
+            f"--include-dashboard={jobs_port is not None}",
+            f"--dashboard-port={jobs_port or 0}",
             "--include-log-monitor=false",
+            "--no-monitor",
         ]
 
     def wait_for_head(self, exited: Callable[[], bool], log_path: Path) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..core.devices import Device, DeviceRequest, Grant, Node
+from .autoscaling import addable_type
 from .claims import Answer, Claim, NodeType, Refusal, Waiting
-from .eligibility import Options, addable_type, all_devices, closest, describe, options, why_never
+from .eligibility import Options, all_devices, closest, describe, options, why_never
 
 OVERDUE_S = 600
 """A claim that has waited this long goes first, however much its owner holds."""
@@ -54,6 +55,11 @@ def footprint(node: Node, devices: Sequence[Device]) -> list[Device]:
     return list(devices) if devices[0].is_gpu else all_devices(node)
 
 
+def _shape(claim: Claim) -> object:
+    """Equal for claims that the same devices would serve."""
+    return claim.request.replace(owner="", purpose=""), frozenset(claim.refused)
+
+
 class _Round:
     def __init__(self, cluster: Cluster, claims: Sequence[Claim]) -> None:
         self.cluster = cluster
@@ -63,6 +69,7 @@ class _Round:
         self.owners: dict[str, set[str]] = {node: set() for node in self.nodes}
         self.draining_kinds: set[str] = set()
         self.known: dict[object, tuple[Options, bool]] = {}
+        self.no_room: dict[object, Waiting] = {}
         for claim in claims:
             if claim.grant:
                 self._book(claim.request, claim.grant)
@@ -86,7 +93,7 @@ class _Round:
     def _options(self, claim: Claim) -> tuple[Options, bool]:
         """Where the claim may go, and whether it is to have NVLink."""
         request, cluster = claim.request, self.cluster
-        key = request.replace(owner="", purpose=""), frozenset(claim.refused)
+        key = _shape(claim)
         if key not in self.known:
             found = options(request, cluster.nodes, cluster.types, cluster.set_aside.union(claim.refused))
             found = found or options(request, cluster.nodes, cluster.types, claim.refused)
@@ -108,11 +115,17 @@ class _Round:
         if limit is not None and self.shares[request.owner] + request.count > limit:
             return Waiting(reason=f"waiting for its own trials: it may hold {limit} devices at once")
 
+        if known := self.no_room.get(_shape(claim)):
+            return known  # a round frees nothing
+
         free = {node_id: self._free(node_id, devices) for node_id, devices in found.items()}
         groups = {n: closest(ds, request.count) for n, ds in free.items() if len(ds) >= request.count}
         groups = {node_id: group for node_id, group in groups.items() if group[0] == 0 or not nvlink}
         if not groups:
-            return self._wait(request, found, free)
+            waiting = self._wait(request, found, free)
+            if waiting.node_id is None:
+                self.no_room[_shape(claim)] = waiting
+            return waiting
 
         def cost(node_id: str) -> tuple[bool, int, bool, bool, int]:
             link, devices = groups[node_id]
@@ -142,7 +155,7 @@ class _Round:
         request, cluster = claim.request, self.cluster
         if options(request, cluster.nodes, cluster.types):
             return Refusal(reason=" ".join(dict.fromkeys(claim.refused.values())), busy=True)
-        if addable_type(request, cluster.types):
+        if addable_type(request, cluster.types, no_use=cluster.nodes):
             return Waiting(reason=f"waiting for the autoscaler to add a node with {describe(request)}")
         return Refusal(reason=why_never(request, cluster.nodes))
 

@@ -1,7 +1,8 @@
-"""Ray's own books: what we enter in them, and what they say of other tenants and the autoscaler."""
+"""Ray's own books: what we enter in them, and what they say of other tenants."""
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import ray
@@ -10,10 +11,10 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..core.devices import Grant, Node
-from .claims import Claim, NodeType
-from .eligibility import addable_type
+from .claims import Claim
 
-_ACCELERATOR = "accelerator_type:"
+_RESERVE_WAITS_S = (0.15, 0.3, 1.5, 3)
+"""Ray sees a release a moment late, and then tries again only once a second. Asking anew is quicker."""
 
 
 def on_node(node_id: str) -> dict[str, Any]:
@@ -37,16 +38,27 @@ def bundle(node: Node, grant: Grant) -> dict[str, float]:
     return {"GPU": count, "CPU": math.floor(100 * node.cpus * count / len(node.devices)) / 100}
 
 
-def reserve(node: Node, grant: Grant) -> PlacementGroup:
-    """Keeps other tenants off the grant's share of its node, until it is removed or this job ends."""
-    return ray.util.placement_group(
-        [bundle(node, grant)], bundle_label_selector=[{"ray.io/node-id": node.id}]
-    )
+def reserve(node: Node, grant: Grant) -> PlacementGroup | None:
+    """Keeps other tenants off the grant's share of its node, until it is removed or this job ends.
+
+    None if they have it already.
+    """
+    for wait_s in _RESERVE_WAITS_S:
+        with ExitStack() as undo:
+            selector = {"ray.io/node-id": node.id}
+            group: PlacementGroup = ray.util.placement_group(
+                [bundle(node, grant)], bundle_label_selector=[selector]
+            )
+            undo.callback(ray.util.remove_placement_group, group)
+            if ray.wait([group.ready()], timeout=wait_s)[0]:
+                undo.pop_all()
+                return group
+    return None
 
 
 def tenants(nodes: Sequence[Node], claims: Sequence[Claim]) -> dict[str, int]:
     """For each node, how many of its devices cannot be granted for what other Ray jobs hold there."""
-    available = state.available_resources_per_node()
+    available = state.available_resources_per_node()  # type: ignore[no-untyped-call]
     counts = {}
     for node in nodes:
         ours = [
@@ -61,41 +73,3 @@ def tenants(nodes: Sequence[Node], claims: Sequence[Claim]) -> dict[str, int]:
         ]
         counts[node.id] = max(0, math.ceil(round(max(shares) * len(node.devices), 3)))
     return counts
-
-
-def node_types() -> list[NodeType]:
-    """Empty unless an autoscaler has published its config."""
-    config = state.get_cluster_config()
-    return [
-        NodeType(
-            gpus=group.resources.get("GPU", 0),
-            accelerator=next(
-                (
-                    name.removeprefix(_ACCELERATOR)
-                    for name in group.resources
-                    if name.startswith(_ACCELERATOR)
-                ),
-                None,
-            ),
-        )
-        for group in (config.node_group_configs if config else [])
-        if group.max_count != 0
-    ]
-
-
-def demand(claims: Sequence[Claim], types: Sequence[NodeType]) -> list[dict[str, float]]:
-    """For `request_resources`, which takes the size that the cluster should have, so grants count too."""
-    if all(claim.grant for claim in claims):
-        return []
-    bundles = []
-    for claim in claims:
-        request = claim.request
-        if request.uuid and not claim.grant:
-            continue  # a new node would not have that device
-        node = addable_type(request, types)
-        on_cpu = not claim.grant.devices[0].is_gpu if claim.grant else (request.gpu or "").lower() == "cpu"
-        shape: dict[str, float] = {"CPU": 1} if on_cpu else {"GPU": request.count}
-        if node and node.accelerator and not on_cpu and (request.gpu or request.kind):
-            shape[_ACCELERATOR + node.accelerator] = 0.001
-        bundles.append(shape)
-    return bundles

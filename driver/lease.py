@@ -20,7 +20,7 @@ _CLOSE_S = 120
 
 
 def pack(target: object, args: tuple[Any, ...]) -> bytes:
-    packed: bytes = cloudpickle.dumps((target, args))
+    packed: bytes = cloudpickle.dumps((target, args))  # type: ignore[no-untyped-call]
     return packed
 
 

@@ -12,7 +12,7 @@ from ..cluster import ray_accounts
 from ..cluster.allocator_client import AllocatorClient
 from ..cluster.board import FAULT_LIMIT, SET_ASIDE_S
 from ..cluster.claims import Claim, Refusal, Report, Snapshot, Waiting
-from ..cluster.eligibility import all_devices
+from ..cluster.eligibility import all_devices, describe, options
 from ..core.devices import DeviceBusy, DeviceRequest, Grant, Node, WorkerLost
 from ..core.errors import FleettuneError, InputError
 from ..workers.actor import run_on_node
@@ -26,6 +26,8 @@ Result = TypeVar("Result")
 _POLL_S = 0.2
 _PREPARE_HOLD_S = 3
 """A grant is kept this long while its node is prepared. After that, others get the devices meanwhile."""
+_RETURN_S = 600
+"""How long to wait when the last node that could serve a request has left."""
 _LOST_WORKER_LIMIT = 5
 
 
@@ -156,16 +158,25 @@ class Fleet:
         self, claim: Claim, tell: Callable[[str], None], stop: Callable[[], bool]
     ) -> Grant | None:
         self._allocator.add(claim)
+        request, gone_at = claim.request, None
         while not stop():
             match self._allocator.answer(claim.ticket, _POLL_S):
                 case Grant() as grant:
                     return grant
                 case Refusal(reason=reason, busy=True):
-                    raise DeviceBusy(reason, claim.request.uuid or "")
+                    raise DeviceBusy(reason, request.uuid or "")
+                case Refusal() if not request.uuid and options(request, list(self._nodes.values())):
+                    gone_at = gone_at or time.monotonic()
+                    if time.monotonic() - gone_at > _RETURN_S:
+                        raise FleettuneError(
+                            f"The last node with {describe(request)} left and has not returned."
+                        )
+                    tell(f"waiting for a node with {describe(request)} to come back")
                 case Refusal(reason=reason):
                     failures = "".join(f" Left out: {failure}" for failure in self.unreadable_nodes())
                     raise InputError(reason + failures)
                 case Waiting(reason=reason, node_id=node_id):
+                    gone_at = None
                     tell(reason)
                     if node_id:
                         self._actors.warm(node_id)

@@ -1,10 +1,8 @@
 """Turns a grant into devices that are really held: locked on their node, and booked with Ray."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-import ray
 from ray.util.placement_group import PlacementGroup
 
 from ..cluster import ray_accounts
@@ -12,8 +10,6 @@ from ..cluster.claims import Claim
 from ..cluster.eligibility import all_devices
 from ..core.devices import DeviceBusy, Grant, Node
 from .lease import fetch
-
-_RESERVE_S = 5
 
 
 class Held(Exception):
@@ -46,11 +42,8 @@ def take_seat(
             {busy.uuid: str(busy)} | {uuid: f"held by {who}" for uuid, who in holders.items()}
         ) from None
 
-    with ExitStack() as undo:
-        group = ray_accounts.reserve(node, grant)
-        undo.callback(ray.util.remove_placement_group, group)
-        if not group.wait(_RESERVE_S):
-            fetch(actor.close.remote, node.hostname, stop)
-            raise Held({device.uuid: "held by other Ray jobs" for device in grant.devices})
-        undo.pop_all()
+    group = ray_accounts.reserve(node, grant)
+    if group is None:
+        fetch(actor.close.remote, node.hostname, stop)
+        raise Held({device.uuid: "held by other Ray jobs" for device in grant.devices})
     return warnings, group

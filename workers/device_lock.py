@@ -105,7 +105,8 @@ class DeviceLock:
             os.close(self.descriptor)
             message = f"{device.label} is held by {last_holder or 'another fleettune command'}"
             raise DeviceBusy(message, device.uuid, locked=True)
-        if last_holder:
+        self.was_abandoned = bool(last_holder)
+        if self.was_abandoned:
             # It did not release. If its supervisors were killed along with it, its engine still runs.
             end_tree(lambda: marked(self.mark), grace_s=0)
         _write(self.descriptor, f"{holder} (pid {os.getpid()})")

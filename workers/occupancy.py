@@ -45,11 +45,11 @@ def _occupant(device: Device, reading: Reading, users: Users) -> str | None:
     return None
 
 
-def check_unoccupied(device: Device) -> list[str]:
+def check_unoccupied(device: Device, patience_s: float = 0) -> list[str]:
     """Raises DeviceBusy if another process computes on the GPU. Returns warnings about harmless company."""
     if not nvml.responds(device.uuid):
         raise DeviceBusy(f"{device.label} no longer answers NVML. Check it with nvidia-smi.", device.uuid)
-    deadline = time.monotonic() + SETTLE_S
+    deadline = time.monotonic() + max(SETTLE_S, patience_s)
     while occupant := _occupant(device, nvml.read(device.uuid), users := nvml.users(device.uuid)):
         if time.monotonic() > deadline:
             message = f"{device.label} is in use by {occupant}. Stop that, or choose another device."

@@ -25,7 +25,9 @@ class Seat:
         self.log_dir = home_dir() / "logs"
         self.log_dir.mkdir(exist_ok=True)
         self._gpus = [device for device in devices if device.is_gpu and not device.logical]
-        self.warnings = [warning for gpu in self._gpus for warning in check_unoccupied(gpu)]
+        # The driver may still be freeing what a killed holder left.
+        patience_s = nvml.FREE_WAIT_S if any(lock.was_abandoned for lock in locks) else 0
+        self.warnings = [warning for gpu in self._gpus for warning in check_unoccupied(gpu, patience_s)]
         self._idle_bytes = nvml.used_bytes([gpu.uuid for gpu in self._gpus])
         self._locks = locks
         self._trees: list[Supervised] = []

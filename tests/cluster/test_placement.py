@@ -1,0 +1,259 @@
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fleettune.cluster.autoscaling import demand, node_types
+from fleettune.cluster.board import FAULT_LIMIT, REBUILD_S, SET_ASIDE_S, SILENCE_S, Board
+from fleettune.cluster.claims import Claim, NodeType, Refusal, Report, Waiting
+from fleettune.cluster.placement import OVERDUE_S, Cluster, plan
+from fleettune.core.devices import Device, DeviceRequest, Grant, Node
+from fleettune.core.errors import InputError
+
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def node(name, count, gpu=H100, memory_gib=79.6, linked=()):
+    def links(index):
+        near = next((group for group in linked if index in group), ())
+        return {f"{name}{other}": 0 if other in near else 4 for other in range(count) if other != index}
+
+    cpu = Device(uuid=f"{name}-cpu", name="EPYC", is_gpu=False, memory_gib=512)
+    gpus = [
+        Device(uuid=f"{name}{i}", name=gpu, is_gpu=True, index=i, memory_gib=memory_gib, links=links(i))
+        for i in range(count)
+    ]
+    return Node(id=name, hostname=name, cpus=64, devices=gpus or [cpu], cpu=cpu)
+
+
+def claim(ticket, owner=None, since=0, **request):
+    return Claim(
+        ticket=ticket, since=since, request=DeviceRequest(owner=owner or ticket, purpose="t", **request)
+    )
+
+
+def holding(where, *indexes, owner="holder"):
+    grant = Grant(node_id=where.id, hostname=where.id, devices=[where.devices[i] for i in indexes])
+    return claim(f"{where.id}{indexes}", owner, count=len(indexes)).replace(grant=grant)
+
+
+def ask(nodes, *others, cluster=None, **request):
+    return plan(Cluster(nodes, **cluster or {}), [*others, claim("it", **request)], 0)["it"]
+
+
+def uuids(grant):
+    return [device.uuid for device in grant.devices]
+
+
+MIXED = [
+    node("a", 2, "NVIDIA L40S", 45),
+    node("b", 4, "NVIDIA L4", 22.5),
+    node("c", 2, "NVIDIA A100-SXM4-40GB", 40),
+    node("d", 1, "NVIDIA A100-SXM4-80GB", 80),
+    node("e", 2, "NVIDIA GeForce RTX 3080 Ti", 12),
+    node("f", 1, "NVIDIA GeForce RTX 3080", 10),
+    node("g", 0),
+]
+
+
+@pytest.mark.parametrize(
+    ("request_", "expected"),
+    [
+        ({}, "b"),
+        ({"gpu": "l4"}, "b"),
+        ({"gpu": "L4", "min_memory_gib": 24}, "b"),
+        ({"gpu": "L40s"}, "a"),
+        ({"gpu": "A100"}, "c"),
+        ({"gpu": "A100", "min_memory_gib": 80}, "d"),
+        ({"gpu": "rtx3080ti"}, "e"),
+        ({"gpu": "NVIDIA GeForce RTX 3080"}, "f"),
+        ({"kind": "NVIDIA A100-SXM4-80GB (80 GiB)"}, "d"),
+        ({"gpu": "CPU"}, "g"),
+        ({"uuid": "c1"}, "c"),
+    ],
+)
+def test_type_and_memory(request_, expected):
+    assert ask(MIXED, **request_).node_id == expected
+
+
+@pytest.mark.parametrize("request_", [{"gpu": "A10"}, {"count": 5}, {"min_memory_gib": 96}, {"uuid": "x"}])
+def test_what_no_node_has_is_refused_with_what_there_is(request_):
+    answer = ask(MIXED, **request_)
+    assert isinstance(answer, Refusal)
+    assert "1 node with 4 × NVIDIA L4 (22 GiB)" in answer.reason
+
+
+def test_a_node_that_the_autoscaler_could_add_is_waited_for():
+    cluster = {"types": [NodeType(gpus=8, accelerator="H100")]}
+    for request in ({"gpu": "h100", "count": 8}, {}):
+        assert "autoscaler" in ask([node("a", 0)], cluster=cluster, **request).reason
+    for request in ({"gpu": "H200"}, {"count": 16}):
+        assert isinstance(ask([node("a", 0)], cluster=cluster, **request), Refusal)
+
+
+def test_more_nodes_like_one_that_is_of_no_use_are_not_waited_for():
+    types = [NodeType(gpus=8, accelerator="H100")]
+    assert isinstance(ask([node("a", 8)], cluster={"types": types}, min_memory_gib=140), Refusal)
+    types.append(NodeType(gpus=8, accelerator="H200"))
+    assert isinstance(ask([node("a", 8)], cluster={"types": types}, min_memory_gib=140), Waiting)
+
+
+def test_node_types_come_from_the_launchers_file_or_a_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert node_types() == []
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("""
+        head_node_type: head
+        available_node_types:
+          head: {resources: {GPU: 1}}
+          large: {max_workers: 4, resources: {GPU: 8, "accelerator_type:A100": 1}}
+          unused: {max_workers: 0, resources: {GPU: 4}}
+    """)
+    assert node_types() == [NodeType(gpus=8, accelerator="A100")]
+    monkeypatch.setenv("FLEETTUNE_NODE_TYPES", "H100:8, L4:1")
+    assert demand([claim("x", gpu="l4"), claim("y", gpu="cpu")], node_types()) == [
+        {"GPU": 1, "accelerator_type:L4": 0.001},
+        {"CPU": 1},
+    ]
+    monkeypatch.setenv("FLEETTUNE_NODE_TYPES", "H100")
+    with pytest.raises(InputError, match="like H100:8"):
+        node_types()
+
+
+def test_nvlink_is_taken_waited_for_and_left_whole():
+    host = node("a", 4, linked=[(0, 2), (1, 3)])
+    assert uuids(ask([host], holding(host, 0), count=2)) == ["a1", "a3"]
+    assert uuids(ask([host], holding(host, 0))) == ["a2"]
+    assert isinstance(ask([host], holding(host, 0, 1), count=2), Waiting)
+
+
+def test_small_claims_fill_the_fullest_node_and_record_their_neighbours():
+    a, b = node("a", 8), node("b", 8)
+    grant = ask([a, b], holding(b, 0, 1), count=2)
+    assert (grant.node_id, grant.shared_with, grant.cpus) == ("b", ["holder"], 16)
+
+
+def test_the_cpu_of_a_gpu_host_is_had_alone():
+    host = node("a", 2)
+    assert "held by holder" in ask([host], holding(host, 0), gpu="cpu").reason
+    grant = ask([host], gpu="cpu")
+    assert (uuids(grant), grant.cpus) == (["a-cpu"], 64)
+    assert isinstance(ask([host], claim("x").replace(grant=grant)), Waiting)
+
+
+def test_other_tenants_and_limits_are_respected():
+    host = node("a", 4)
+    assert "other Ray jobs" in ask([host], cluster={"tenants": {"a": 3}}, count=2).reason
+    assert "its own trials" in ask([host], holding(host, 0, 1, owner="it"), owner_limit=2).reason
+    assert isinstance(ask([host], count=3, owner_limit=2), Refusal)
+
+
+def test_the_owner_that_holds_least_goes_first_until_a_claim_is_overdue():
+    host = node("a", 2)
+    claims = [holding(host, 0, owner="rich"), claim("old", "rich"), claim("new", since=OVERDUE_S - 1)]
+    assert isinstance(plan(Cluster([host]), claims, OVERDUE_S - 1)["new"], Grant)
+    assert isinstance(plan(Cluster([host]), claims, OVERDUE_S + 1)["old"], Grant)
+
+
+shapes = st.lists(
+    st.tuples(st.sampled_from([0, 1, 2, 4, 8]), st.sampled_from([H100, "L4"])), min_size=1, max_size=4
+)
+requests = st.fixed_dictionaries(
+    {
+        "owner": st.sampled_from("wxyz"),
+        "count": st.sampled_from([1, 1, 2, 4, 8]),
+        "gpu": st.sampled_from([None, "H100", "L4", "cpu"]),
+    }
+)
+
+
+@given(shapes, st.lists(requests, max_size=16), st.randoms(use_true_random=False))
+def test_every_claim_is_served_whole_and_no_device_twice(shapes, requests, random):
+    nodes = [node(f"n{i}-", count, gpu) for i, (count, gpu) in enumerate(shapes)]
+    claims = [claim(str(i), since=i, **request) for i, request in enumerate(requests)]
+    while claims:
+        answers = plan(Cluster(nodes), claims, 0)
+        for each in claims:
+            alone = plan(Cluster(nodes), [each.replace(grant=None)], 0)[each.ticket]
+            assert isinstance(answers.get(each.ticket), Refusal) == isinstance(alone, Refusal)
+        claims = [
+            each.replace(grant=answer) if isinstance(answer := answers.get(each.ticket), Grant) else each
+            for each in claims
+            if not isinstance(answers.get(each.ticket), Refusal)
+        ]
+        held = [each for each in claims if each.grant]
+        assert max(Counter(uuid for each in held for uuid in uuids(each.grant)).values(), default=1) == 1
+        for each in held:
+            assert len(each.grant.devices) == each.request.count
+            assert all(uuid.startswith(each.grant.node_id) for uuid in uuids(each.grant))
+            assert all(device.matches(each.request.gpu or device.name) for device in each.grant.devices)
+        assert bool(held) == bool(claims), "claims wait on an idle cluster"
+        if held:
+            claims.remove(random.choice(held))
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 3), st.integers(0, 10), st.randoms(use_true_random=True))
+def test_a_stream_of_small_claims_does_not_starve_a_large_one(node_count, backlog, random):
+    cluster = Cluster([node(f"n{i}-", 8) for i in range(node_count)])
+    claims = [claim(f"s{i}") for i in range(8 * node_count + backlog)] + [claim("large", since=1, count=8)]
+    # Trials end in the order that they began, so the small ones ahead all end within this many steps.
+    for step in range(len(claims)):
+        answers = plan(cluster, claims, 0)
+        if isinstance(answers["large"], Grant):
+            return
+        claims = [c.replace(grant=a) if isinstance(a := answers.get(c.ticket), Grant) else c for c in claims]
+        assert sum(bool(c.grant) for c in claims) >= 8 * (node_count - 1), "more than one node is draining"
+        ended = random.choice([c for c in claims if c.grant and c.since == 0])
+        claims.remove(ended)
+        claims.append(claim(f"t{step}", ended.request.owner, since=2 + step))
+    pytest.fail("starved")
+
+
+def board_of(*nodes):
+    board = Board()
+    for each in nodes:
+        board.join(each, {}, 0)
+    return board
+
+
+def test_a_silent_drivers_grant_is_taken_back():
+    board = board_of(node("a", 1))
+    assert isinstance(board.sync("one", [claim("x")], [], 0)["x"], Grant)
+    assert isinstance(board.sync("two", [claim("y")], [], SILENCE_S - 1)["y"], Waiting)
+    assert [waiter.request.owner for waiter in board.snapshot(SILENCE_S - 1).waiting] == ["y"]
+    assert isinstance(board.sync("two", [claim("y")], [], SILENCE_S + 1)["y"], Grant)
+
+
+def test_a_new_board_keeps_off_locked_devices_until_their_holders_speak():
+    board, host = Board(), node("a", 1)
+    assert isinstance(board.sync("two", [claim("y")], [], 0, complete=False)["y"], Waiting)
+    board.join(host, {"a0": "chat"}, 0)
+    assert "held by chat" in board.sync("two", [claim("y")], [], 0)["y"].reason
+    board.sync("one", [holding(host, 0)], [], 1)
+    assert "held by holder" in board.sync("two", [claim("y")], [], REBUILD_S + 1)["y"].reason
+
+
+def test_a_node_that_keeps_failing_is_set_aside_for_a_while():
+    board = board_of(node("a", 1), node("b", 2))
+    failed, launched = (
+        Report(kind="launch_failed", subject="a", reason="Xid"),
+        Report(kind="launched", subject="a"),
+    )
+    almost = [failed] * (FAULT_LIMIT - 1)
+    assert board.sync("d", [claim("1")], [*almost, launched, *almost], 0)["1"].node_id == "a"
+    assert board.sync("d", [claim("2")], [failed], 0)["2"].node_id == "b"
+    (entry,) = board.snapshot(0).set_aside
+    assert (entry.hostname, entry.uuid, entry.reason) == ("a", None, "3 launches failed in a row: Xid")
+    assert board.sync("d", [claim("3")], [], SET_ASIDE_S)["3"].node_id == "a"
+
+
+def test_a_device_that_is_set_aside_is_a_last_resort():
+    board = board_of(node("a", 2))
+    report = Report(kind="unusable", subject="a0", reason="20 GiB stayed")
+    answers = board.sync("d", [claim("1"), claim("2")], [report], 0)
+    assert uuids(answers["1"]) == ["a1"]
+    assert isinstance(answers["2"], Waiting)
+    assert uuids(board.sync("d", [claim("3", count=2)], [], 0)["3"]) == ["a0", "a1"]
+    tried = claim("4", count=2).replace(refused={"a0": "in use by python"})
+    assert board.sync("d", [tried], [], 0)["4"] == Refusal(reason="in use by python", busy=True)
