@@ -81,7 +81,7 @@ def candidates(history: History) -> list[Candidate]:
     sources = (
         (_fewer_gpus, _repairs)
         if history.at_ceiling
-        else (_named, _evidence, _repairs, _validation, _spot_checks)
+        else (_named, _repairs, _evidence, _validation, _spot_checks)
     )
     found = [each for source in sources for each in source(history) if not history.tested(each.config)]
     if history.incumbent is None:
@@ -187,26 +187,34 @@ def _has_room(history: History, base: Base) -> bool:
 
 
 def _repairs(history: History) -> Iterator[Candidate]:
-    """Second changes, for steps that lost only by running into another limit."""
+    """A second knob, for steps that may have lost only because the rest of the config did not suit them."""
     anchor, best = history.anchor, history.incumbent
     if best is None:
         return
     if history.at_ceiling:
-        firsts = {trial.gpus: trial for trial in reversed(history.finished) if trial.gpus < best.gpus}
-        losers = list(firsts.values())
+        losers = list(
+            {trial.gpus: trial for trial in reversed(history.finished) if trial.gpus < best.gpus}.values()
+        )
     else:
         losers = [trial for trial in history.challengers if trial.parent == best.id]
     for trial in losers:
+        attempts = [each for each in history.trials if each.parent == trial.id and each.id > best.id]
         base = history.base(trial)
-        cause, stepped = base.finding.cause, {change.knob.role for change in history.step_to(trial)}
-        new_limit = cause in _LIMITS and (cause != anchor.finding.cause or trial.gpus != best.gpus)
-        if not (new_limit or (history.at_ceiling and history.is_near(trial))):
+        cause, reshaped = base.finding.cause, history.replica(trial.config) != history.replica(best.config)
+        moved = cause != anchor.finding.cause and not history.at_ceiling
+        if cause in _LIMITS and (moved or reshaped):
+            tier = Tier.EVIDENCE
+        elif reshaped and (history.is_near(trial) or (moved and trial.gpus < best.gpus)):
+            tier = Tier.VALIDATION
+        else:
             continue
-        remedy = next(
-            (each for each in REMEDIES[cause] if each.role not in TOPOLOGY_ROLES and not each.needs), None
-        )
-        if remedy and remedy.role not in stepped:
-            yield from _remedies(history, base, [remedy])
+        stepped = {change.knob.role for change in history.step_to(trial)}
+        runtime = [remedy for remedy in REMEDIES[cause] if remedy.role not in TOPOLOGY_ROLES]
+        # Where the step itself is the cure's knob, it simply went too far.
+        if len(attempts) < 2 and not stepped & {remedy.role for remedy in runtime}:
+            for each in islice(_remedies(history, base, runtime), 1):
+                if all(attempt.family == each.family for attempt in attempts):
+                    yield replace(each, tier=tier)
 
 
 def _validation(history: History) -> Iterator[Candidate]:
@@ -216,6 +224,7 @@ def _validation(history: History) -> Iterator[Candidate]:
     listed = [
         (knob.role, way) for knob in history.space.knobs for way in (UP, DOWN) if history.study.engine.tune
     ]
+    listed += [("chunked_prefill", DOWN)] if "long_tail" in history.traits else []
     harmful = AGGRAVATES.get(anchor.finding.cause, ())
     neighbours = list(dict.fromkeys([*(each for each in _VALIDATION if each not in harmful), *listed]))
     yield from _momentum(history, Tier.VALIDATION)

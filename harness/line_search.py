@@ -10,7 +10,7 @@ from ..core.trial import Trial
 from .diagnosis import FULL
 from .families import TOPOLOGY_ROLES, TRUST_REGION, Direction
 from .history import Base, History
-from .ladder import position, rungs
+from .ladder import is_ordered, position, rungs
 
 STALE = 1.25
 """A comparison is made again once the search has gained this much since, or more than its margin."""
@@ -42,6 +42,9 @@ def next_steps(
         if not is_inert(history, base, knob, rung[0])
     ]
     if position(knob, history.space.value(base.config, knob.flag)) is None:
+        if is_ordered(knob) and len(ladder) > 4 and history.incumbent:
+            # The engine chose the value itself. One from each half of the ladder finds the slope.
+            ladder = [ladder[(2 + direction) * len(ladder) // 4]]
         return [Step(base, config) for value, config in ladder if not _lost(history, base, knob, value)]
 
     parent = base
@@ -121,7 +124,8 @@ def _lost(history: History, base: Base, knob: Knob, value: ConfigValue) -> Trial
         won_with, lost_with = duel.winner.request_rate_per_gpu or 0, duel.loser.request_rate_per_gpu
         if knob.role in TOPOLOGY_ROLES:
             margin = won_with / lost_with if lost_with else STALE
-            holds = score < won_with * min(max(margin, 1.1), 2)
+            hobbled = duel.winner is not base.trial and history.base(duel.loser).finding.cause == "slots_full"
+            holds = score < won_with * min(max(margin, 1.1), 2) and not hobbled
         else:
             holds = score < won_with * STALE and history.replica(duel.winner.config) == history.replica(
                 base.config

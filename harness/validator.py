@@ -104,8 +104,7 @@ class Validator:
             by_family.setdefault(family_of(change.knob), []).append(change)
         primary = next(iter(by_family), None)
         if len(by_family) > 1:
-            # A second family may come along where the first is illegal without it.
-            forced = [family for family, changes in by_family.items() if self._illegal_alone(parent, changes)]
+            forced = [family for family, changes in by_family.items() if self._drags(parent, changes, config)]
             if len(by_family) > 2 or not forced:
                 return Rejection(
                     "one_family",
@@ -122,9 +121,13 @@ class Validator:
                     return rejection
         return Move(config, parent, primary, by_family.get(primary or "", []))
 
-    def _illegal_alone(self, parent: Base, changes: list[Change]) -> bool:
-        values = {change.knob.flag: change.new for change in changes if change.new is not None}
-        return self._space.why_illegal(self._space.changed(parent.config, values)) is not None
+    def _drags(self, parent: Base, changes: list[Change], config: Config) -> bool:
+        """Whether these changes bring a second family along: they imply it, or are illegal without it."""
+        space = self._space
+        alone = space.changed(
+            parent.config, {each.knob.flag: each.new for each in changes if each.new is not None}
+        )
+        return space.why_illegal(alone) is not None or space.signature(alone) == space.signature(config)
 
     def _may_build_on(self, parent: Base, family: str | None) -> bool:
         history, trial, best = self._history, parent.trial, self._history.incumbent

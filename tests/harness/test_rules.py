@@ -248,3 +248,41 @@ def test_refine_finds_a_gain_that_a_race_drops():
         trial.config for trial in plain.trials
     ]
     assert isinstance(stop, Stop)
+
+
+def test_a_strong_win_is_validated_in_topology_and_in_runtime_knobs_before_the_stop():
+    def capacity(at):
+        return {1: 0.035, 2: 0.405}.get(at[TP], 0.45) * at[DP]
+
+    now, stop = play(situation(), capacity, "prefill")
+    assert [trial.family for trial in now.trials[1:4]] == [
+        "tensor_parallel",
+        "tensor_parallel",
+        "token_budget",
+    ]
+    assert (incumbent(now.trials, 0.05).id, stop.reason) == (2, "validated")
+    assert len(now.trials) < 8
+
+
+def test_a_smaller_topology_that_lost_to_another_limit_gets_a_runtime_knob():
+    now = scored(situation(engine={"config": {TP: 2}}, hardware={"max_gpus": 2}), {}, 2, "prefill")
+    now = outraced(now, {TP: 1}, 1.05, "decode", parent=1)
+    while (proposal := decide(now)).parent == 1:
+        now = outraced(now, proposal.config, 2.1, parent=1)
+    assert (proposal.parent, proposal.config[BUDGET], now.space.gpus(proposal.config)) == (2, 2048, 1)
+
+
+def test_expert_parallelism_does_not_stand_in_the_way_of_one_gpu():
+    small = MIXTRAL | {"num_hidden_layers": 4}
+    now, _ = play(situation(shape=small, engine={"config": {TP: 2, EP: True}}), lambda _: 1, "decode")
+    assert now.space.gpus(winner(now)) == 1
+
+
+@pytest.mark.parametrize(("peak", "most_trials"), [(None, 3), (2, 6), (128, 6)])
+def test_a_long_ladder_with_no_known_default_is_sampled_not_swept(peak, most_trials):
+    def capacity(at):
+        return 6 * min(at["n"] / peak, peak / at["n"]) if peak and at["n"] else 1
+
+    now, _ = play(command({}, {"n": [1, 2, 4, 8, 16, 32, 64, 128]}), capacity)
+    assert winner(now).get("n") == peak
+    assert len(now.trials) <= most_trials
