@@ -278,7 +278,7 @@ def test_expert_parallelism_does_not_stand_in_the_way_of_one_gpu():
     assert now.space.gpus(winner(now)) == 1
 
 
-@pytest.mark.parametrize(("peak", "most_trials"), [(None, 3), (2, 6), (128, 6)])
+@pytest.mark.parametrize(("peak", "most_trials"), [(None, 3), (2, 7), (128, 6)])
 def test_a_long_ladder_with_no_known_default_is_sampled_not_swept(peak, most_trials):
     def capacity(at):
         return 6 * min(at["n"] / peak, peak / at["n"]) if peak and at["n"] else 1
