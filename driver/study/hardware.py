@@ -60,14 +60,23 @@ def what_changed(then: EngineFacts, now: EngineFacts) -> str | None:
     return None
 
 
+def _pinned(study: Study, facts: EngineFacts | None) -> Study:
+    """A branch on the hub can move while a study runs."""
+    return (
+        study.replace(engine=study.engine.replace(revision=facts.revision))
+        if facts and facts.revision
+        else study
+    )
+
+
 class NodePreparer:
     """Fetches the program and the weights once on each node, before its devices are held."""
 
-    def __init__(self, fleet: Fleet, study: Study, like: Device | None) -> None:
+    def __init__(self, fleet: Fleet, study: Study, known: EngineFacts | None) -> None:
         self._fleet = fleet
-        self._study = study
-        node, self.device = choose_device(fleet.nodes(), study.hardware, like)
-        self.facts: EngineFacts = fleet.call(node.id, prepare, study, node, self.device)
+        node, self.device = choose_device(fleet.nodes(), study.hardware, known.device if known else None)
+        self.facts: EngineFacts = fleet.call(node.id, prepare, _pinned(study, known), node, self.device)
+        self._study = _pinned(study, self.facts)
         self._ready = {node.id}
         self._lock = threading.Lock()
 

@@ -82,7 +82,7 @@ class StudyJob:
             executor = VirtualExecutor(setup)
             journal.clock = executor.clock
         else:
-            nodes = NodePreparer(fleet(), self.study, known.device if known else None)
+            nodes = NodePreparer(fleet(), self.study, known)
             setup = self._setup(nodes.facts)
             executor = RayExecutor(setup, fleet(), self.writer.name, nodes)
         if self.resuming:

@@ -66,6 +66,14 @@ def slots_document(**sections):
         "hardware": {"gpu": "cpu"},
         "workload": {"trace": trace, "window": {"duration_s": 1}},
         "slo": {"ttft_ms": 450, "pass_rate": 0.8},
-        "search": {"axis": "time", "tolerance": 1, "min_requests": 10, "max_probe_s": 5, "confirm_rounds": 0},
+        "search": {
+            "axis": "time",
+            "high": 12,
+            "after_stop": "cancel",
+            "tolerance": 1,
+            "min_requests": 10,
+            "max_probe_s": 5,
+            "confirm_rounds": 0,
+        },
     }
     return _overlaid(document, sections)
