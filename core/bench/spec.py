@@ -1,0 +1,137 @@
+"""A bench job as the user writes it."""
+
+import itertools
+import re
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+
+from ..errors import InputError
+from ..record import Record, Spec
+from ..spec import Name
+
+ALL_LAYERS = 999
+"""The one value of `-ngl` that every build reads as all of them."""
+MAX_CASES = 256
+
+_UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?)")
+
+_Item = TypeVar("_Item")
+_OneOrMore = Annotated[
+    list[_Item], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+]
+
+
+def duration_s(text: str) -> float:
+    """Reads `90s`, `12h`, `7 days` and the like."""
+    if text.strip() == "0":
+        return 0
+    if not (match := _DURATION.fullmatch(text.strip().lower())):
+        raise InputError(f"'{text}' is not a length of time. Give a number and a unit: 90s, 30m, 12h or 7d.")
+    return float(match[1]) * _UNIT_S[match[2][0]]
+
+
+def duration_text(seconds: float) -> str:
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+class Case(Record):
+    """One llama-bench process: pp512 and tg128 under one set of flags. None is the build's default."""
+
+    depth: int = 0
+    batch: int | None = None
+    flash_attention: bool | None = None
+    offload: int = ALL_LAYERS
+
+    @property
+    def context_tokens(self) -> int:
+        return self.depth + 512
+
+    def __str__(self) -> str:
+        changed = self.model_dump(exclude_defaults=True)
+        return ", ".join(f"{name.replace('_', ' ')} {value:d}" for name, value in changed.items())
+
+
+class Sweep(Spec):
+    depth: _OneOrMore[Annotated[int, Field(ge=0, le=1 << 24)]] = []
+    """Tokens already in the context."""
+    batch: _OneOrMore[Annotated[int, Field(ge=1, le=1 << 20)]] = []
+    flash_attention: _OneOrMore[bool] = []
+    offload: _OneOrMore[Annotated[int, Field(ge=0, le=ALL_LAYERS)]] = []
+    """Layers on the GPU."""
+
+    def cases(self) -> list[Case]:
+        swept = {name: dict.fromkeys(values) for name, values in self if values}
+        combinations = itertools.islice(itertools.product(*swept.values()), MAX_CASES + 1)
+        return [Case(**dict(zip(swept, values, strict=True))) for values in combinations]
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if len(self.cases()) > MAX_CASES:
+            raise ValueError(f"a sweep may have at most {MAX_CASES} combinations")
+        return self
+
+
+class Devices(Spec):
+    """Every device that meets all the conditions given."""
+
+    gpu: str | None = None
+    """Part of the device's name, or `cpu`."""
+    nodes: _OneOrMore[str] = []
+    """Host names or Ray node ids."""
+    uuids: _OneOrMore[str] = []
+    local: bool = False
+    """Only the first device of the driver's own host."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _by_word(cls, given: Any) -> Any:
+        words = {"all": {}, "local": {"local": True}}
+        return words.get(given.lower(), given) if isinstance(given, str) else given or {}
+
+
+class Bench(Spec):
+    models: _OneOrMore[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(max_length=256)
+    """Each a GGUF file, a name in the models folder, `owner/repo:QUANT` on the hub, or `demo`."""
+    models_dir: str | None = None
+    devices: Devices = Devices()
+    sweep: Sweep = Sweep()
+    repetitions: int = Field(5, ge=1, le=1000)
+    timeout_minutes: PositiveFloat = 10
+    """For one llama-bench process."""
+    deadline_minutes: float = Field(60, ge=0)
+    """How long after the job's start it stops waiting for devices that other jobs hold."""
+    max_age: str | None = None
+    """Reuse figures younger than this, such as `12h`. By default a fleet run reuses none, a local run any."""
+    force: bool = False
+    llama_bench: str | None = None
+    """The program's path on the nodes."""
+    llama_bench_sha256: Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")] | None = None
+    """Refuse any other llama-bench."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not self.models:
+            raise ValueError("models needs at least one model")
+        try:
+            duration_s(self.max_age or "0")
+        except InputError as error:
+            raise ValueError(f"max_age: {error}") from None
+        return self
+
+    @property
+    def max_age_s(self) -> float:
+        if self.force:
+            return 0
+        if self.max_age is not None:
+            return duration_s(self.max_age)
+        return float("inf") if self.devices.local else 0
+
+
+class BenchFile(Spec):
+    name: Name = "bench"
+    bench: Bench

@@ -1,0 +1,90 @@
+"""Fit verdicts and recommendations, which hold no device."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+from ...cluster.ledger.connect import open_ledger
+from ...core.bench.fit import Fit
+from ...core.bench.recommend import Recommendation, recommend
+from ...core.bench.refusal import Refusal
+from ...core.bench.selection import select_devices
+from ...core.bench.spec import ALL_LAYERS, Devices
+from ...core.devices import Device, Node
+from ...core.errors import InputError
+from ...workers.bench.fitting import fit_models
+from ...workers.inventory import local_node
+from ..fleet import open_fleet
+from .archive import Place, lines, read_reports
+
+DEFAULT_CONTEXT_TOKENS = 4096
+_PEERS_PER_CASE = 8
+
+
+@dataclass(frozen=True)
+class Question:
+    models: list[str]
+    """None given means all of the models folder."""
+    models_dir: str | None = None
+    devices: Devices = Devices(local=True)  # noqa: RUF009 (frozen)
+    context_tokens: int = DEFAULT_CONTEXT_TOKENS
+    offload: int = ALL_LAYERS
+    memory_gib: float | None = None
+    """Asks about a GPU of this size, in place of real devices."""
+
+
+def fit(question: Question, *, ray: str | None = None) -> list[Fit]:
+    """One verdict for each model on each kind of device."""
+    answers = _ask(question, ray, quick=False)
+    if refusals := [refusal for _, _, refused in answers for refusal in refused]:
+        raise refusals[0].error()
+    return [each for _, fits, _ in answers for each in fits]
+
+
+def recommend_models(
+    question: Question, *, ray: str | None = None, ledger: str | None = None
+) -> tuple[Device, list[Recommendation], list[Refusal]]:
+    """The device, its ranking, and why any model could not be judged."""
+    answers = _ask(question, ray, quick=True)
+    if len(answers) > 1:
+        kinds = ", ".join(device.kind for device, _, _ in answers)
+        raise InputError(
+            f"The selection covers several kinds of device ({kinds}). Choose one with --gpu or --device."
+        )
+    ((device, fits, refusals),) = answers
+    if not fits:
+        raise refusals[0].error()
+    newest: dict[str, dict[str, Place]] = {}
+    own: dict[tuple[str, bool], Place] = {}
+    with open_ledger(ledger) as store:
+        for place, line in lines(store):
+            if line.device_id == device.uuid:
+                own.setdefault((line.case, line.trusted), place)
+            elif line.card == device.name and line.trusted:
+                peers = newest.setdefault(line.case, {})
+                if len(peers) < _PEERS_PER_CASE:
+                    peers.setdefault(line.device_id, place)
+        reports = read_reports(
+            store, [*own.values(), *(place for peers in newest.values() for place in peers.values())]
+        )
+    return device, recommend(device, fits, reports), refusals
+
+
+def _ask(question: Question, ray: str | None, quick: bool) -> list[tuple[Device, list[Fit], list[Refusal]]]:
+    judge = partial(
+        fit_models, question.models, question.models_dir, question.context_tokens, question.offload, quick
+    )
+    here = local_node()
+
+    def one_of_each_kind(nodes: list[Node]) -> list[tuple[Node, Device]]:
+        chosen = select_devices(nodes, question.devices, here.hostname)
+        return list({device.kind: (node, device) for node, device in reversed(chosen)}.values())[::-1]
+
+    if question.memory_gib:
+        device = Device(uuid="", name="a GPU", is_gpu=True, memory_gib=question.memory_gib)
+        return [(device, *judge(device))]
+    if not ray or question.devices.local:
+        return [(device, *judge(device)) for _, device in one_of_each_kind([here])]
+    with open_fleet(ray) as fleet, ThreadPoolExecutor() as pool:
+        chosen = one_of_each_kind(fleet.nodes())
+        return list(pool.map(lambda pair: (pair[1], *fleet.call(pair[0].id, judge, pair[1])), chosen))

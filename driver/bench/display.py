@@ -1,0 +1,188 @@
+"""Bench results on a terminal."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ...core.bench.fit import Fit
+from ...core.bench.health import FleetHealth, PeerGroup
+from ...core.bench.recommend import Recommendation
+from ...core.bench.report import Report
+from ...core.bench.spec import duration_text
+from ..terminal import say, show, show_table
+from .events import BenchResult
+from .wording import figure_text, marks
+
+if TYPE_CHECKING:
+    from .job import Progress, Update
+
+_STEP_EVERY_S = 0.5
+
+
+def progress_printer() -> "Progress":
+    last_step = 0.0
+
+    def on_update(update: "Update") -> None:
+        nonlocal last_step
+        if update.kind == "step":  # A fleet takes many steps a second.
+            if time.monotonic() - last_step < _STEP_EVERY_S:
+                return
+            last_step = time.monotonic()
+        say(
+            ": ".join(filter(None, (update.device, update.text))),
+            style="dim" if update.kind == "step" else None,
+        )
+
+    return on_update
+
+
+def _where(report: Report) -> str:
+    return f"{report.host} #{report.device.index}" if report.device and report.device.is_gpu else report.host
+
+
+def show_reports(reports: Sequence[Report]) -> None:
+    if not reports:
+        show("No reports. Try `fleettune bench run demo`.")
+        return
+    show_table(
+        [
+            "Model",
+            "Host",
+            "Hardware",
+            "Ran on",
+            "Settings",
+            "pp512 tok/s",
+            "tg128 tok/s",
+            "tok/J",
+            "Age",
+            "Notes",
+        ],
+        [
+            (
+                report.model_name,
+                _where(report),
+                report.card,
+                report.ran_on,
+                report.settings,
+                figure_text(report.pp512),
+                figure_text(report.tg128),
+                report.tokens_per_joule and f"{report.tokens_per_joule:.2f}",
+                report.measured_at and duration_text(time.time() - report.at),
+                ", ".join(
+                    [*marks(report), *(f"{name} {figure_text(f)}" for name, f in report.other_tests.items())]
+                ),
+            )
+            for report in reports
+        ],
+    )
+    for report in reports:
+        if report.warnings:
+            subject = ", ".join(filter(None, (_where(report), report.model_name, report.settings)))
+            show(f"{subject}: {'; '.join(report.warnings)}", style="yellow")
+    if any(report.ran_on == "unknown" and not report.device for report in reports):
+        show("'unknown': only the log of llama-bench -v shows where the work ran.")
+
+
+def result_lines(result: BenchResult) -> list[str]:
+    """The count, then the reason for each device that it leaves out."""
+    reasons: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for skipped in result.skipped:
+        reasons[skipped.device, skipped.refusal.message].append(skipped.task.label)
+    state = "" if result.state == "done" else f" ({result.state})"
+    return [
+        f"{result.name}: {result.summary}{state}.",
+        *(f"  {device}: {', '.join(tasks)}: {message}" for (device, message), tasks in reasons.items()),
+    ]
+
+
+def show_result(result: BenchResult) -> None:
+    if result.reports:
+        show_reports(result.reports)
+    for line in result_lines(result):
+        show(line)
+
+
+def show_fits(fits: Sequence[Fit]) -> None:
+    show_table(
+        [
+            "Model",
+            "Device",
+            "Verdict",
+            "Context",
+            "Weights",
+            "KV cache",
+            "Compute",
+            "Needed",
+            "Memory",
+            "From",
+        ],
+        [
+            (
+                *(fit.model_name, fit.device, fit.verdict, fit.context_tokens),
+                *(
+                    f"{gib:.2f} GiB"
+                    for gib in (
+                        fit.weights_gib,
+                        fit.kv_cache_gib,
+                        fit.compute_gib,
+                        fit.needed_gib,
+                        fit.memory_gib,
+                    )
+                ),
+                "header (estimate)" if fit.source == "header" else fit.source,
+            )
+            for fit in fits
+        ],
+    )
+    for fit in fits:
+        if fit.advice:
+            show(f"{fit.model_name} on {fit.device}: {fit.advice}")
+
+
+def show_recommendations(ranked: Sequence[Recommendation]) -> None:
+    show_table(
+        ["Model", "Fit", "Needed", "Speed of generation"],
+        [(item.model_name, item.verdict, f"{item.fit.needed_gib:.1f} GiB", item.summary) for item in ranked],
+    )
+
+
+def _medians(group: PeerGroup, test: str) -> str | None:
+    comparison = next((each for each in group.comparisons if each.test == test), None)
+    return (
+        comparison and ", ".join(f"{len(c.devices)} at {c.median:.1f}" for c in comparison.clusters)
+    ) or None
+
+
+def show_health(health: FleetHealth) -> None:
+    if not health.devices:
+        show("The ledger has no bench figures. Try `fleettune bench run MODEL --all`.")
+        return
+    show_table(
+        ["Hardware", "Model", "Build", "Settings", "Devices", "pp512 tok/s", "tg128 tok/s"],
+        [
+            (
+                g.card,
+                g.model_name,
+                g.build_commit,
+                g.settings,
+                g.devices,
+                _medians(g, "pp512"),
+                _medians(g, "tg128"),
+            )
+            for g in health.groups
+        ],
+    )
+    for group in health.groups:
+        for comparison in group.comparisons:
+            if comparison.split:
+                fastest, slowest = comparison.clusters[0].median, comparison.clusters[-1].median
+                show(
+                    f"{group.card} on {group.model_name}: {comparison.test} falls in {len(comparison.clusters)} "
+                    f"groups, {1 - slowest / fastest:.0%} apart."
+                )
+    for device in health.devices:
+        for finding in device.findings:
+            line = f"{finding.flag}: {device.host}, {device.name} [{device.device_id}]: {finding.text}"
+            show(line, style="yellow" if device.off else None)
+    show(f"{health.off} of {len(health.devices)} devices are off.")

@@ -1,0 +1,113 @@
+"""What a bench job writes to the ledger, and the result that follows from it."""
+
+from typing import Any, Literal
+
+from ...core.bench.refusal import Refusal
+from ...core.bench.report import Report
+from ...core.bench.spec import Bench
+from ...core.bench.task import Outcome, Task
+from ...core.devices import Device
+from ...core.errors import InputError
+from ...core.ledger import Ledger, RunState
+from ...core.record import Record
+
+STARTED, OUTCOME, ENDED = "bench_started", "bench_outcome", "bench_ended"
+
+
+class Target(Record):
+    host: str
+    device: Device
+
+    @property
+    def label(self) -> str:
+        return f"{self.host}, {self.device.label}"
+
+
+class Started(Record):
+    """Written again, with the same targets, by each resume."""
+
+    type: Literal["bench_started"] = "bench_started"
+    bench: Bench
+    targets: list[Target]
+    cluster: str
+    seen: list[str]
+    """The UUID of every device that the cluster had, chosen or not."""
+
+    def tasks(self, target: Target) -> list[Task]:
+        models, cases = dict.fromkeys(self.bench.models), self.bench.sweep.cases()
+        return [
+            Task(device_id=target.device.uuid, model=model, case=case) for model in models for case in cases
+        ]
+
+
+class Skipped(Record):
+    device: str
+    task: Task
+    refusal: Refusal
+
+
+class BenchResult(Record):
+    name: str
+    kind: Literal["bench"] = "bench"
+    state: RunState
+    devices: int
+    devices_measured: int
+    """Those that have a figure of their own for every model and case."""
+    reports: list[Report]
+    skipped: list[Skipped]
+
+    @property
+    def summary(self) -> str:
+        return f"{self.devices_measured} of {self.devices} devices measured"
+
+
+def outcome_event(outcome: Outcome) -> dict[str, Any]:
+    # `replace` checks nothing, so a record is read back once before it is stored.
+    stored = outcome.model_dump(mode="json")
+    Outcome.model_validate(stored)
+    return {"type": OUTCOME, **stored}
+
+
+def read_job(ledger: Ledger, name: str) -> tuple[Started | None, dict[Task, Outcome]]:
+    """The start is None for an import."""
+    if ledger.summary(name).kind != "bench":
+        raise InputError(f"'{name}' is a study, not a bench job.")
+    started, outcomes = None, {}
+    for entry in ledger.entries(name):
+        if entry.event["type"] == STARTED:
+            started = Started.model_validate(entry.event)
+        elif entry.event["type"] == OUTCOME:
+            outcome = Outcome.model_validate(entry.event)
+            outcomes[outcome.task] = outcome
+    return started, outcomes
+
+
+def bench_result(ledger: Ledger, name: str) -> BenchResult:
+    started, outcomes = read_job(ledger, name)
+    return fold(name, ledger.summary(name).state, started, outcomes)
+
+
+def fold(name: str, state: RunState, started: Started | None, outcomes: dict[Task, Outcome]) -> BenchResult:
+    if started is None:
+        imported = [outcome.report for outcome in outcomes.values() if outcome.report]
+        devices = len({report.device_id for report in imported})
+        return BenchResult(
+            name=name, state=state, devices=devices, devices_measured=devices, reports=imported, skipped=[]
+        )
+    pending = Refusal(code="CANCELLED", message=f"not measured: the job is {state}")
+    reports, skipped = [], []
+    for target in started.targets:
+        for task in started.tasks(target):
+            outcome = outcomes.get(task) or Outcome(task=task, refusal=pending)
+            if outcome.report:
+                reports.append(outcome.report)
+            if outcome.refusal:
+                skipped.append(Skipped(device=target.label, task=task, refusal=outcome.refusal))
+    return BenchResult(
+        name=name,
+        state=state,
+        devices=len(started.targets),
+        devices_measured=len(started.targets) - len({each.task.device_id for each in skipped}),
+        reports=reports,
+        skipped=skipped,
+    )

@@ -1,0 +1,187 @@
+"""Runs a bench job's tasks, a thread for each device, and writes what comes of them."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from ...core.bench.refusal import Refusal
+from ...core.bench.report import Report
+from ...core.bench.selection import all_devices
+from ...core.bench.task import Outcome, Task
+from ...core.devices import DeviceRequest, Node, WorkerLost
+from ...core.ledger import Ledger, RunState, Writer
+from ...workers.bench.prepare import NodePlan, Ready, prepare_node
+from ...workers.bench.session import BenchSession
+from .archive import cached_places, read_reports
+from .events import Started, Target, fold, outcome_event
+from .index import end_run
+from .wording import describe_outcome
+
+if TYPE_CHECKING:
+    from ..fleet import Fleet, Lease
+
+_POLL_S = 0.2
+
+
+@dataclass(frozen=True)
+class Update:
+    kind: Literal["note", "waiting", "step", "outcome"]
+    text: str
+    device: str = ""
+
+
+Progress = Callable[[Update], None]
+
+
+class Job:
+    """Only `run`'s own thread writes to the ledger or reports progress."""
+
+    def __init__(
+        self, started: Started, done: dict[Task, Outcome], fleet: "Fleet", ledger: Ledger, writer: Writer
+    ) -> None:
+        self._started, self._bench = started, started.bench
+        self._fleet, self._ledger, self._writer = fleet, ledger, writer
+        self._outcomes = dict(done)
+        self._inbox: queue.SimpleQueue[Outcome | Update] = queue.SimpleQueue()
+        self._stopped = threading.Event()
+        self._deadline = time.monotonic() + 60 * self._bench.deadline_minutes
+        max_age_s = self._bench.max_age_s
+        self._cache = cached_places(ledger, since=time.time() - max_age_s) if max_age_s else {}
+
+    def run(self, nodes: list[Node], progress: Progress, stop: Callable[[], bool]) -> None:
+        """`stop` ends the job as interrupted. The devices are free within a second or so of its end."""
+        targets = {target.device.uuid: target for target in self._started.targets}
+        total = sum(len(self._started.tasks(target)) for target in targets.values())
+        state: RunState = "interrupted"
+        self._writer.append(self._started.model_dump(mode="json"), "running", self._details())
+        try:
+            self._dispatch(nodes)
+            while len(self._outcomes) < total:
+                if stop():
+                    return
+                if self._writer.cancel_requested():
+                    state = "cancelled"
+                    return
+                try:
+                    news = self._inbox.get(timeout=_POLL_S)
+                except queue.Empty:
+                    continue
+                if isinstance(news, Outcome):
+                    self._writer.append(outcome_event(news), "running", self._details())
+                    self._outcomes[news.task] = news
+                    text = f"[{len(self._outcomes)}/{total}] {describe_outcome(news)}"
+                    news = Update("outcome", text, targets[news.task.device_id].label)
+                progress(news)
+            state = "done" if any(outcome.report for outcome in self._outcomes.values()) else "failed"
+        finally:
+            self._stopped.set()
+            summary = fold(self._writer.name, state, self._started, self._outcomes).summary
+            end_run(self._writer, self._ledger.entries(self._writer.name), state, {"summary": summary})
+
+    def _details(self) -> dict[str, str]:
+        return {"summary": f"{len(self._outcomes)} results so far, on {len(self._started.targets)} devices"}
+
+    def _dispatch(self, nodes: list[Node]) -> None:
+        present = all_devices(nodes)
+        by_node: dict[str, dict[str, tuple[Target, list[Task]]]] = {}
+        for target in self._started.targets:
+            tasks = [task for task in self._started.tasks(target) if task not in self._outcomes]
+            if target.device.uuid not in present:
+                self._refuse(tasks, Refusal(code="FAILED", message="The device is no longer in the cluster."))
+            elif tasks:
+                # A resumed job may find it with another driver, or on a node with a new id.
+                node, device = present[target.device.uuid]
+                by_node.setdefault(node.id, {})[device.uuid] = (
+                    Target(host=node.hostname, device=device),
+                    tasks,
+                )
+        for node_id, work in by_node.items():
+            threading.Thread(target=self._on_node, args=(node_id, list(work.values())), daemon=True).start()
+
+    def _on_node(self, node_id: str, work: list[tuple[Target, list[Task]]]) -> None:
+        self._inbox.put(Update("step", "finding llama-bench and the models", work[0][0].host))
+        try:
+            plan = self._fleet.call(node_id, prepare_node, self._bench, [target.device for target, _ in work])
+        except Exception as error:
+            self._refuse([task for _, tasks in work for task in tasks], Refusal.of(error))
+            return
+        for target, tasks in work:
+            threading.Thread(target=self._on_device, args=(target, tasks, plan), daemon=True).start()
+
+    def _on_device(self, target: Target, tasks: list[Task], plan: NodePlan) -> None:
+        left = dict.fromkeys(tasks)
+        try:
+            for outcome in self._outcomes_of(target, tasks, plan):
+                del left[outcome.task]
+                self._inbox.put(outcome)
+        except Exception as error:  # Whatever befalls one device, the others go on.
+            self._refuse(list(left), Refusal.of(error))
+
+    def _outcomes_of(self, target: Target, tasks: list[Task], plan: NodePlan) -> Iterator[Outcome]:
+        to_run: list[tuple[Task, Ready]] = []
+        for task in tasks:
+            ready = plan.tasks[task]
+            if isinstance(ready, Refusal):
+                yield Outcome(task=task, refusal=ready)
+            elif ready.cache_key in self._cache:
+                (report,) = read_reports(self._ledger, [self._cache[ready.cache_key]])
+                yield Outcome(
+                    task=task, report=report.replace(cached=True, age_s=max(time.time() - report.at, 0))
+                )
+            else:
+                to_run.append((task, ready))
+        while to_run and not self._stopped.is_set():
+            lease = self._acquire(target, [task for task, _ in to_run])
+            if isinstance(lease, Refusal):
+                yield from (Outcome(task=task, refusal=lease) for task, _ in to_run)
+                return
+            with lease:
+                timeout_s = 60 * self._bench.timeout_minutes
+                lease.open(BenchSession, plan.build, self._writer.name, self._bench.repetitions, timeout_s)
+                while to_run and not self._stopped.is_set():
+                    task, ready = to_run.pop(0)
+                    try:
+                        yield self._measure(lease, target, task, ready)
+                    except WorkerLost as error:  # The next case gets a new worker.
+                        yield Outcome(task=task, refusal=Refusal.of(error))
+                        break
+
+    def _acquire(self, target: Target, tasks: list[Task]) -> "Lease | Refusal":
+        reasons: list[str] = []
+
+        def on_wait(reason: str) -> None:
+            reasons.append(reason)
+            self._inbox.put(Update("waiting", reason, target.label))
+
+        def give_up() -> bool:
+            # A free device is measured however late it is: the deadline only ends waiting.
+            return self._stopped.is_set() or (bool(reasons) and time.monotonic() > self._deadline)
+
+        models = list(dict.fromkeys(task.model_name for task in tasks))
+        purpose = ", ".join(models[:3]) + (", ..." if models[3:] else "")
+        request = DeviceRequest(owner=self._writer.name, purpose=purpose, uuid=target.device.uuid)
+        lease = self._fleet.acquire(request, on_wait=on_wait, give_up=give_up)
+        return lease or Refusal(code="DEADLINE", message=f"Not free by the deadline: {''.join(reasons[-1:])}")
+
+    def _measure(self, lease: "Lease", target: Target, task: Task, ready: Ready) -> Outcome:
+        lease.call("start", ready)
+        step: str | None = None
+        result: str | Report | Refusal = "loading"
+        while isinstance(result, str):
+            if self._stopped.is_set():
+                return Outcome(task=task, refusal=Refusal(code="CANCELLED", message="The job has ended."))
+            if result != step:
+                step = result
+                self._inbox.put(Update("step", f"{task.label}: {step}", target.label))
+            result = lease.call("poll")
+        if isinstance(result, Refusal):
+            return Outcome(task=task, refusal=result)
+        fallback = Refusal(code="FAILED", message=f"It {result.warnings[0]}.") if result.fell_back else None
+        return Outcome(task=task, report=result.replace(host=target.host), refusal=fallback)
+
+    def _refuse(self, tasks: list[Task], refusal: Refusal) -> None:
+        for task in tasks:
+            self._inbox.put(Outcome(task=task, refusal=refusal))

@@ -1,0 +1,110 @@
+"""Starting and resuming bench jobs."""
+
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...cluster.ledger.connect import open_ledger
+from ...core.bench.selection import all_devices, select_devices
+from ...core.bench.spec import Bench, BenchFile
+from ...core.bench.task import Outcome, Task
+from ...core.errors import InputError
+from ...core.ledger import Ledger, Writer
+from ...workers.bench.models import check_model_name
+from ...workers.inventory import local_node
+from ..fleet import open_fleet
+from .benchfile import load_bench
+from .events import BenchResult, Started, Target, bench_result, read_job
+from .job import Job, Progress, Update
+
+if TYPE_CHECKING:
+    from ..fleet import Fleet
+
+
+def run_bench(
+    spec: BenchFile | str | Path,
+    *,
+    ray: str | None = None,
+    ledger: str | None = None,
+    progress: Progress = lambda update: None,
+    stop: Callable[[], bool] = lambda: False,
+) -> BenchResult:
+    """Measures every chosen device. What could not be measured is in the result, with the reason."""
+    spec = spec if isinstance(spec, BenchFile) else load_bench(spec)
+    if not ray:
+        _check_here(spec.bench)
+    with open_ledger(ledger) as store, open_fleet(ray) as fleet:
+        started = plan_job(spec.bench, fleet, ray)
+        with closing(store.create("bench", spec.name)) as writer:
+            return run_job(started, {}, fleet, store, writer, progress, stop)
+
+
+def resume_bench(
+    name: str, *, ray: str | None = None, ledger: str | None = None, progress: Progress = lambda update: None
+) -> BenchResult:
+    """Measures what an interrupted, cancelled or failed job has no figure for, on the devices that it chose."""
+    with open_ledger(ledger) as store:
+        result = bench_result(store, name)
+        if result.state == "done":
+            return result
+        with open_fleet(ray) as fleet:
+            return resume_job(name, fleet, store, ray, progress)
+
+
+def resume_job(name: str, fleet: "Fleet", ledger: Ledger, ray: str | None, progress: Progress) -> BenchResult:
+    started, _ = read_job(ledger, name)
+    if started is None:
+        raise InputError(f"'{name}' has nothing to resume. Run its command again.")
+    seen = all_devices(fleet.nodes())
+    if not any(target.device.uuid in seen for target in started.targets):
+        raise InputError(
+            f"This cluster has none of the devices of '{name}'. Give --ray for the one that it ran on."
+        )
+    with closing(ledger.reopen(name)) as writer:
+        # Read again, now that the last driver can add no more.
+        done = {task: outcome for task, outcome in read_job(ledger, name)[1].items() if outcome.report}
+        started = started.replace(cluster=_cluster_name(ray), seen=list(seen))
+        return run_job(started, done, fleet, ledger, writer, progress)
+
+
+def plan_job(bench: Bench, fleet: "Fleet", ray: str | None) -> Started:
+    nodes = fleet.nodes()
+    chosen = select_devices(nodes, bench.devices, local_node().hostname)
+    return Started(
+        bench=bench,
+        targets=[Target(host=node.hostname, device=device.replace(links={})) for node, device in chosen],
+        cluster=_cluster_name(ray),
+        seen=list(all_devices(nodes)),
+    )
+
+
+def run_job(
+    started: Started,
+    done: dict[Task, Outcome],
+    fleet: "Fleet",
+    ledger: Ledger,
+    writer: Writer,
+    progress: Progress = lambda update: None,
+    stop: Callable[[], bool] = lambda: False,
+) -> BenchResult:
+    progress(Update("note", f"Bench job {writer.name}, on {len(started.targets)} device(s)."))
+    for failure in fleet.unreadable_nodes():
+        progress(Update("note", f"Left out, with all its devices: {failure}"))
+    Job(started, done, fleet, ledger, writer).run(fleet.nodes(), progress, stop)
+    return bench_result(ledger, writer.name)
+
+
+def _cluster_name(ray: str | None) -> str:
+    return ray.partition("?")[0] if ray and ray != "local" else f"embedded on {local_node().hostname}"
+
+
+def _check_here(bench: Bench) -> None:
+    """Saves starting Ray for a job whose every model is mistyped."""
+    errors = []
+    for name in bench.models:
+        try:
+            return check_model_name(name, bench.models_dir)
+        except InputError as error:
+            errors.append(str(error))
+    raise InputError("\n".join(errors))

@@ -1,0 +1,29 @@
+"""Bench results in words."""
+
+from ...core.bench.report import Figure, Report
+from ...core.bench.spec import duration_text
+from ...core.bench.task import Outcome
+
+
+def figure_text(figure: Figure | None) -> str | None:
+    if figure is None:
+        return None
+    return f"{figure.mean:.1f}" + ("" if figure.std is None else f" ± {figure.std:.1f}")
+
+
+def marks(report: Report) -> list[str]:
+    found = {
+        "fell back to the CPU": report.fell_back,
+        "unstable": report.unstable,
+        "throttled": report.throttled,
+        "above the bandwidth ceiling": report.above_ceiling,
+        f"cached, {duration_text(report.age_s or 0)} old": report.cached,
+    }
+    return [text for text, applies in found.items() if applies]
+
+
+def describe_outcome(outcome: Outcome) -> str:
+    if (report := outcome.report) is None:
+        return f"{outcome.task.label}: {outcome.refusal.message if outcome.refusal else ''}"
+    figures = f"pp512 {figure_text(report.pp512)}, tg128 {figure_text(report.tg128)} tok/s"
+    return "; ".join([f"{outcome.task.label}: {figures}", *marks(report)])

@@ -1,0 +1,258 @@
+"""`fleettune bench`."""
+
+import signal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ...core.errors import FleettuneError, InputError
+from ..terminal import JsonFlag, LedgerOption, RayOption, emit, say
+
+if TYPE_CHECKING:
+    from ..bench.advice import Question
+
+app = typer.Typer()
+bench = typer.Typer(
+    help="Measure devices with llama-bench, and find those that are off.", no_args_is_help=True
+)
+app.add_typer(bench, name="bench")
+
+_MODEL_HELP = "A GGUF file, a name in the models folder, owner/repo:QUANT on the hub, or `demo`."
+
+
+def _option(name: str, text: str, **more: Any) -> Any:
+    return typer.Option(name, help=text, show_default=False, **more)
+
+
+ModelsDirOption = Annotated[
+    str | None, _option("--models-dir", "The models folder, in place of FLEETTUNE_MODELS.")
+]
+_All = Annotated[bool, _option("--all", "Every device of the cluster.")]
+_Gpu = Annotated[str | None, _option("--gpu", "Devices of this type, such as L4, or cpu.")]
+_Nodes = Annotated[list[str] | None, _option("--node", "Devices of this host. Repeatable.")]
+_Uuids = Annotated[list[str] | None, _option("--device", "The device with this UUID. Repeatable.")]
+_Context = Annotated[int, typer.Option("--context", "-c", min=1, max=1 << 24, help="Tokens of context.")]
+_Memory = Annotated[float | None, _option("--memory-gib", "Ask about a GPU of this size.", min=0.01, max=1e6)]
+
+
+def _values(given: list[str] | None) -> list[str] | None:
+    return given and [value.strip() for text in given for value in text.split(",") if value.strip()]
+
+
+def _devices(
+    every: bool, gpu: str | None, nodes: list[str] | None, uuids: list[str] | None
+) -> dict[str, Any] | None:
+    if not (every or gpu or nodes or uuids):
+        return None
+    return {"gpu": gpu, "nodes": _values(nodes) or [], "uuids": _values(uuids) or []}
+
+
+def _given(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+@bench.command()
+def run(
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help=f"{_MODEL_HELP} Or one bench file.")
+    ],
+    every: _All = False,
+    gpu: _Gpu = None,
+    nodes: _Nodes = None,
+    uuids: _Uuids = None,
+    depth: Annotated[
+        list[str] | None, _option("--depth", "Sweep the context already filled: 0,4096.")
+    ] = None,
+    batch: Annotated[list[str] | None, _option("--batch", "Sweep the batch size: 128,512.")] = None,
+    flash: Annotated[list[str] | None, _option("--flash-attention", "Sweep flash attention: on,off.")] = None,
+    offload: Annotated[list[str] | None, _option("--offload", "Sweep the layers on the GPU: 16,999.")] = None,
+    repetitions: Annotated[int | None, _option("--repetitions", "Of each test. Default 5.")] = None,
+    timeout: Annotated[str | None, _option("--timeout", "For one llama-bench process. Default 10m.")] = None,
+    deadline: Annotated[
+        str | None, _option("--deadline", "For devices that other jobs hold. Default 1h.")
+    ] = None,
+    max_age: Annotated[
+        str | None, _option("--max-age", "Reuse figures younger than this, such as 12h.")
+    ] = None,
+    force: Annotated[bool, _option("--force", "Measure again, whatever is cached.")] = False,
+    models_dir: ModelsDirOption = None,
+    program: Annotated[str | None, _option("--llama-bench", "The program's path on the nodes.")] = None,
+    sha256: Annotated[str | None, _option("--llama-bench-sha256", "Refuse any other llama-bench.")] = None,
+    name: Annotated[str | None, _option("--name", "Of the job.")] = None,
+    ray: RayOption = None,
+    ledger: LedgerOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure pp512 and tg128 on the local device, or on those chosen."""
+    from ...core.bench.spec import BenchFile, duration_s
+    from ...core.specfile import parse_spec
+    from ..bench.benchfile import load_bench, with_absolute_paths
+    from ..bench.display import progress_printer, result_lines, show_result
+    from ..bench.running import run_bench
+
+    base: dict[str, Any] = {"name": "bench", "bench": {"models": models, "devices": "local", "sweep": {}}}
+    if any(model.lower().endswith((".yaml", ".yml", ".json")) for model in models):
+        if len(models) > 1:
+            raise InputError("Give one bench file, or models, but not both.")
+        base = load_bench(models[0]).model_dump()
+    sweep = _given(
+        depth=_values(depth), batch=_values(batch), flash_attention=_values(flash), offload=_values(offload)
+    )
+    flags = _given(
+        devices=_devices(every, gpu, nodes, uuids),
+        sweep=base["bench"]["sweep"] | sweep,
+        repetitions=repetitions,
+        timeout_minutes=timeout and duration_s(timeout) / 60,
+        deadline_minutes=deadline and duration_s(deadline) / 60,
+        max_age=max_age,
+        force=force or None,
+        models_dir=models_dir,
+        llama_bench=program,
+        llama_bench_sha256=sha256,
+    )
+    spec = parse_spec({"name": name or base["name"], "bench": base["bench"] | flags}, BenchFile, "bench run")
+    spec = spec.replace(bench=with_absolute_paths(spec.bench, Path.cwd()))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    result = run_bench(spec, ray=ray, ledger=ledger, progress=progress_printer())
+    if result.state == "failed":
+        mistaken = all(isinstance(skipped.refusal.error(), InputError) for skipped in result.skipped)
+        raise (InputError if mistaken else FleettuneError)("\n".join(result_lines(result)))
+    if as_json:
+        say("\n".join(result_lines(result)))
+    emit(result.reports, as_json, lambda _: show_result(result))
+    if result.state != "done":
+        raise typer.Exit(1)
+
+
+def _question(
+    models: list[str], folder: str | None, devices: dict[str, Any] | None, **more: Any
+) -> "Question":
+    from ...core.bench.spec import Bench
+    from ...core.specfile import parse_spec
+    from ..bench.advice import Question
+    from ..bench.benchfile import with_absolute_paths
+
+    fields = {"models": models or ["demo"], "models_dir": folder, "devices": devices or "local"}
+    spec = with_absolute_paths(parse_spec(fields, Bench, "bench"), Path.cwd())
+    return Question(spec.models if models else [], spec.models_dir, spec.devices, **more)
+
+
+@bench.command()
+def fit(
+    models: Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP)],
+    context: _Context = 4096,
+    offload: Annotated[int, typer.Option(min=0, max=999, help="Layers on the GPU.")] = 999,
+    memory_gib: _Memory = None,
+    every: _All = False,
+    gpu: _Gpu = None,
+    nodes: _Nodes = None,
+    uuids: _Uuids = None,
+    models_dir: ModelsDirOption = None,
+    ray: RayOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say whether a model fits: FITS, TIGHT or OVER. A hub model is not downloaded."""
+    from ..bench import advice
+    from ..bench.display import show_fits
+
+    devices = _devices(every, gpu, nodes, uuids)
+    question = _question(
+        models, models_dir, devices, context_tokens=context, offload=offload, memory_gib=memory_gib
+    )
+    emit(advice.fit(question, ray=ray), as_json, show_fits)
+
+
+@bench.command()
+def recommend(
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help="By default, all of the models folder.")
+    ] = None,
+    context: _Context = 4096,
+    gpu: _Gpu = None,
+    nodes: _Nodes = None,
+    uuids: _Uuids = None,
+    models_dir: ModelsDirOption = None,
+    ray: RayOption = None,
+    ledger: LedgerOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Rank models for a device, by fit and speed."""
+    from ..bench.advice import recommend_models
+    from ..bench.display import show_recommendations
+
+    question = _question(models or [], models_dir, _devices(False, gpu, nodes, uuids), context_tokens=context)
+    device, ranked, refusals = recommend_models(question, ray=ray, ledger=ledger)
+    say(
+        "\n".join(
+            [f"For {device.kind} [{device.uuid}]:", *(f"Left out: {each.message}" for each in refusals)]
+        )
+    )
+    emit(ranked, as_json, show_recommendations)
+
+
+@bench.command("import")
+def import_(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="JSON or JSON Lines, or folders of them.")
+    ],
+    device: Annotated[
+        str | None, _option("--device", "The machine's name. By default each file's name.")
+    ] = None,
+    ledger: LedgerOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Store llama-bench output that was measured elsewhere."""
+    from ...cluster.ledger.connect import open_ledger
+    from ..bench.display import show_reports
+    from ..bench.importing import import_files
+
+    with open_ledger(ledger) as store:
+        imported = import_files(store, files, device)
+    if imported.reports:
+        emit(imported.reports, as_json, show_reports)
+        say(f"{imported.stored} stored, {len(imported.reports) - imported.stored} already in the ledger.")
+    if imported.problems:
+        raise InputError("\n".join(imported.problems))
+
+
+@bench.command("list")
+def list_(
+    model: Annotated[str | None, _option("--model", "Part of the model's name.")] = None,
+    device: Annotated[str | None, _option("--device", "A UUID, a host, or a card such as L4.")] = None,
+    limit: Annotated[int, typer.Option(min=1, max=10**9, help="The most reports to show.")] = 200,
+    ledger: LedgerOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """List the reports that were stored last."""
+    from ...cluster.ledger.connect import open_ledger
+    from ..bench.archive import list_reports
+    from ..bench.display import show_reports
+
+    with open_ledger(ledger) as store:
+        reports = list_reports(store, model, device, limit)
+    emit(reports, as_json, show_reports)
+    if len(reports) == limit:
+        say(f"Only the last {limit} are shown. Raise --limit for more.")
+
+
+@bench.command()
+def fleet(
+    stale_after: Annotated[str, typer.Option(help="Flag devices not measured for this long.")] = "7d",
+    check: Annotated[bool, _option("--check", "Exit with status 1 if any device is off.")] = False,
+    ledger: LedgerOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare each device with its peers and with its own history."""
+    from ...cluster.ledger.connect import open_ledger
+    from ...core.bench.spec import duration_s
+    from ..bench.display import show_health
+    from ..bench.fleet_health import fleet_health
+
+    stale_s = duration_s(stale_after)
+    with open_ledger(ledger) as store:
+        health = fleet_health(store, stale_s)
+    emit(health, as_json, show_health)
+    # A cron job that reads the wrong ledger must not pass.
+    if check and (health.off or not health.devices):
+        raise typer.Exit(1)

@@ -1,0 +1,126 @@
+"""Bench jobs on a real Ray, with three logical GPUs and the scripted llama-bench."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import psutil
+import pytest
+
+from fleettune.cluster.ledger.memory import MemoryLedger
+from fleettune.core.bench.spec import Bench
+from fleettune.core.devices import DeviceRequest
+from fleettune.core.ledger import Fenced
+from fleettune.driver.bench.archive import list_reports
+from fleettune.driver.bench.display import result_lines
+from fleettune.driver.bench.running import plan_job, resume_job, run_job
+from fleettune.driver.fleet import open_fleet
+from support import llama_bench
+from support.gguf_files import write_gguf
+
+pytestmark = pytest.mark.live
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("FLEETTUNE_HOME", "FLEETTUNE_CACHE"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("node")))
+        with open_fleet(None, logical_gpus="L4:2:24,T4:1:0.1") as fleet:
+            yield fleet
+
+
+class Jobs:
+    def __init__(self, fleet, folder):
+        self.fleet, self.folder, self.ledger = fleet, folder, MemoryLedger()
+        self.program = llama_bench.install(folder / "bin")
+        self.updates = []
+        for size, name in enumerate(("good", "crash", "fallback", "gated"), 2000):
+            write_gguf(folder / f"{name}.gguf", vocabulary=size)
+
+    def run(self, *models, **fields):
+        bench = Bench(models=models, models_dir=str(self.folder), llama_bench=str(self.program), **fields)
+        started = plan_job(bench, self.fleet, None)
+        with closing(self.ledger.create("bench", "job")) as writer:
+            return run_job(started, {}, self.fleet, self.ledger, writer, self.updates.append)
+
+    def ran(self):
+        return [
+            call["-m"].rpartition("/")[2].removesuffix(".gguf") for call in llama_bench.calls(self.program)
+        ]
+
+
+@pytest.fixture
+def jobs(fleet, tmp_path):
+    return Jobs(fleet, tmp_path)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def test_a_fleet_run_measures_each_device_once_and_explains_the_rest(jobs):
+    result = jobs.run("good", sweep={"depth": [0, 64]})
+    assert len({(report.device_id, report.depth) for report in result.reports}) == len(jobs.ran()) == 4
+    count, reason, *_ = result_lines(result)
+    assert count == "job: 2 of 3 devices measured."
+    assert "T4" in reason
+    assert "OVER" in reason
+    assert {report.id for report in list_reports(jobs.ledger)} == {report.id for report in result.reports}
+
+
+def test_one_bad_model_spoils_no_other(jobs):
+    result = jobs.run("crash", "absent", "fallback", "good", devices="local")
+    assert [(r.model_name, r.gpu_name) for r in result.reports] == [
+        ("fallback.gguf", None),
+        ("good.gguf", "L4"),
+    ]
+    assert [skipped.refusal.code for skipped in result.skipped] == ["FAILED", "BAD_INPUT", "FAILED"]
+    assert "fell back" in result.skipped[2].refusal.message
+
+
+def test_the_cache(jobs):
+    first, again = (jobs.run("good", devices="local").reports[0] for _ in range(2))
+    assert (first.cached, again.cached, again.id, again.age_s > 0) == (False, True, first.id, True)
+    this_one = {"uuids": [first.device_id]}
+    asked = [
+        {"devices": "local", "force": True},
+        {"devices": this_one},
+        {"devices": this_one, "max_age": "1h"},
+    ]
+    assert [jobs.run("good", **fields).reports[0].cached for fields in asked] == [False, False, True]
+    assert len(jobs.ran()) == len(list_reports(jobs.ledger)) == 3
+
+
+def test_a_device_that_a_trial_holds_is_awaited_until_the_deadline(jobs):
+    with ThreadPoolExecutor() as pool:
+        with jobs.fleet.acquire(DeviceRequest(owner="chat", purpose="trial 3", gpu="L4")):
+            late = jobs.run("good", devices={"gpu": "L4"}, deadline_minutes=0)
+            assert (late.summary, late.skipped[0].refusal.code) == ("1 of 2 devices measured", "DEADLINE")
+            assert "chat" in late.skipped[0].refusal.message
+            patient = pool.submit(jobs.run, "good", devices={"gpu": "L4"})
+            wait_until(lambda: len(jobs.ran()) == 2)
+            assert not patient.done()
+        assert patient.result().summary == "2 of 2 devices measured"
+
+
+@pytest.mark.parametrize("how", ["cancelled", "driver lost"])
+def test_an_ended_job_frees_its_device_and_resumes_without_measuring_twice(jobs, how):
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(jobs.run, "good", "gated", devices="local")
+        wait_until(lambda: jobs.ran() == ["good", "gated"] and list_reports(jobs.ledger))
+        if how == "cancelled":
+            jobs.ledger.request_cancel("job")
+            assert job.result().state == "cancelled"
+        else:
+            jobs.ledger.expire_lease("job")
+            jobs.ledger.reopen("job").close()
+            assert isinstance(job.exception(), Fenced)
+    wait_until(lambda: not psutil.pid_exists(llama_bench.calls(jobs.program)[1]["pids"][0]))
+    jobs.program.with_name("gate").touch()
+    result = resume_job("job", jobs.fleet, jobs.ledger, None, jobs.updates.append)
+    assert (result.state, len(result.reports), jobs.ran()) == ("done", 2, ["good", "gated", "gated"])
+    assert len(list_reports(jobs.ledger)) == 2

@@ -1,0 +1,101 @@
+import json
+import subprocess
+
+import httpx
+import pytest
+from websockets.sync.client import connect
+
+from fleettune.core.errors import FleettuneError
+from fleettune.workers.inventory import local_devices, local_node
+from fleettune.workers.seat import Seat
+from support import llama_bench
+from support.bench_reports import l4, measured, store_job
+from support.cli import FLEETTUNE
+from support.gguf_files import write_gguf
+
+pytestmark = pytest.mark.live
+
+BENCH = "/api/models/bench"
+
+
+@pytest.fixture(autouse=True)
+def host(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLEETTUNE_LLAMA_BENCH", str(llama_bench.install(tmp_path / "bin")))
+    monkeypatch.setenv("FLEETTUNE_LOGICAL_GPUS", "L4:1:24")
+    for name in ("models/good.gguf", "models/other.gguf", "outside.gguf"):
+        write_gguf(tmp_path / name)
+
+
+def refusal(reply):
+    return reply.status_code, reply.json()["error"]["code"]
+
+
+def test_one_at_a_time_then_a_cooldown_then_an_error(api):
+    client = api.client()
+    with client.websocket_connect("ws://127.0.0.1:8642/ws/bench") as channel:
+        assert client.post(BENCH, json={"model_name": "good"}).status_code == 202
+        assert [channel.receive_json()["state"] for _ in range(2)] == ["queued", "running"]
+        assert client.get(f"{BENCH}/status?name=good").json()["progress"] == "prompt run 1/5"
+        busy = client.post(BENCH, json={"model_name": "other"})
+        assert refusal(busy) == (409, "CONFLICT")
+        assert "good.gguf" in busy.text
+
+        api.endings.put(measured(l4()))
+        assert channel.receive_json()["report"]["tg128"]["mean"] == 50
+        api.now = 59
+        cooling = client.post(BENCH, json={"model_name": "other"})
+        assert (*refusal(cooling), cooling.headers["Retry-After"]) == (429, "COOLDOWN", "1")
+
+        api.now = 60
+        api.endings.put(FleettuneError("Ray did not start."))
+        client.post(BENCH, json={"model_name": "other"})
+        assert [channel.receive_json()["state"] for _ in range(3)] == ["queued", "running", "error"]
+    assert client.get(f"{BENCH}/status?name=other").json()["error"]["message"] == "Ray did not start."
+
+
+def test_only_models_of_the_folder(api, tmp_path):
+    client = api.client()
+    for name in ("../outside.gguf", "..\\outside.gguf", str(tmp_path / "outside.gguf"), ""):
+        assert refusal(client.post(BENCH, json={"model_name": name})) == (400, "BAD_INPUT")
+    for name in ("outside.gguf", "owner/repo:Q8_0", "demo", "good\0"):
+        assert refusal(client.post(BENCH, json={"model_name": name})) == (404, "NOT_FOUND")
+    assert refusal(client.get(f"{BENCH}/status?name=good")) == (404, "NOT_FOUND")
+
+
+def test_refusals_come_at_once_and_start_no_cooldown(api, monkeypatch):
+    def post():
+        return api.client().post(BENCH, json={"model_name": "good"})
+
+    with Seat.take(local_devices(), "chat (trial 3 of Qwen3-32B)"):
+        assert refusal(held := post()) == (409, "CONFLICT")
+    assert "Qwen3-32B" in held.text
+    monkeypatch.setenv("FLEETTUNE_LOGICAL_GPUS", "L4:1:0.1")
+    assert refusal(post()) == (422, "OVER")
+    monkeypatch.setenv("FLEETTUNE_LLAMA_BENCH", "/absent/llama-bench")
+    assert refusal(post()) == (501, "NOT_SUPPORTED")
+
+
+def test_the_ledger_answers_for_earlier_runs_and_the_routes_are_described(api):
+    store_job(api.ledger, [measured(l4(), model_filename="good.gguf").replace(host=local_node().hostname)])
+    client = api.client()
+    assert client.get(f"{BENCH}/status?name=good").json()["state"] == "done"
+    assert [report["model_name"] for report in client.get(f"{BENCH}/list").json()] == ["good.gguf"]
+    assert "409" in client.get("/openapi.json").json()["paths"][BENCH]["post"]["responses"]
+
+
+def test_the_real_server_runs_a_job(tmp_path):
+    argv = [*FLEETTUNE, "serve", "--port", "0", "--models-dir", tmp_path / "models"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            url = server.stdout.readline().split()[2].rstrip(".")
+            with connect(f"{url.replace('http', 'ws')}/ws/bench", proxy=None, open_timeout=60) as channel:
+                httpx.post(
+                    url + BENCH, json={"model_name": "good"}, timeout=60, trust_env=False
+                ).raise_for_status()
+                while (event := json.loads(channel.recv(120)))["state"] in ("queued", "running"):
+                    pass
+            assert (event["error"], event["report"]["gpu_name"]) == (None, "L4")
+            assert httpx.get(f"{url}{BENCH}/list", timeout=60, trust_env=False).json() == [event["report"]]
+        finally:
+            server.terminate()
+    assert server.returncode == 0
