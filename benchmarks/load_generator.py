@@ -7,6 +7,7 @@ against it in turn, in a process of its own. A client's CPU time, children inclu
 first request arrives and again as its last stream ends, so start-up and closing reports are left out.
 Requests are evenly spaced. Lag "at the server" is how far an arrival is behind that spacing, counted
 from the most punctual one: it treats all clients alike, and includes the server's own delay.
+A client that is far behind reads many tokens at once, so its CPU per token is low and compares with nothing.
 """
 
 import argparse
@@ -69,7 +70,7 @@ def token_chunk(finish_reason: str | None) -> bytes:
 
 
 class Server:
-    """Streams are dealt into slots of about a millisecond, and every read holds one token."""
+    """Streams are dealt into slots of about a millisecond, and each token is written by itself."""
 
     def __init__(self, load: Load) -> None:
         self.load = load

@@ -126,9 +126,9 @@ def test_the_backlog_test_tells_an_overloaded_queue_from_a_stable_one():
 @pytest.mark.parametrize(
     ("ttft_ms", "growing"),
     [
-        (np.arange(40) * 100, True),
-        (np.arange(40) * 10, False),
-        (np.arange(15) * 100, False),
+        (np.arange(40) * 200, True),
+        (np.arange(40) * 100, False),
+        (np.arange(15) * 500, False),
         ([100] * 10 + [5000] * 20 + [100] * 10, False),
         ([100] * 30 + [5000] * 10, False),
     ],

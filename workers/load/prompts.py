@@ -69,4 +69,4 @@ def _draws(requests: Requests, index: int, start: int, end: int) -> NDArray[np.u
     state += (positions + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (state >> np.uint64(32)).astype(np.uint32)
+    return np.asarray(state >> np.uint64(32), np.uint32)

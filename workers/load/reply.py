@@ -11,6 +11,7 @@ from .sse import EventParser, EventTooLarge
 
 _OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls", "refusal")
 _FAILED_FINISHES = ("abort", "error")
+_QUOTE, _LF, _CR = b'"\n\r'
 
 
 class Tokens(NamedTuple):
@@ -39,17 +40,35 @@ class Reply:
         self._blanks = 0
         self._first_text_s = self._last_text_s = self._blank_finish_s = math.nan
         self._finish_reason: object = None
+        self._frame: tuple[bytes, bytes] | None = None
 
     def feed(self, piece: bytes, now_s: float) -> None:
-        data = b""
+        # Nearly every piece is the one before it with another text, and needs no parsing to be counted.
+        if self._frame:
+            before, after = self._frame
+            if piece.startswith(before) and piece.endswith(after):
+                text = piece[len(before) : -len(after)]
+                if text and _QUOTE not in text and _LF not in text and _CR not in text:
+                    self._texts += 1
+                    self.last_s = self._last_text_s = now_s
+                    return
+            self._frame = None
+        self._parse(piece, now_s)
+
+    def _parse(self, piece: bytes, now_s: float) -> None:
+        data, starts_clean = b"", self._events.between_events
         try:
-            for kind, data in self._events.feed(piece):
+            events = self._events.feed(piece)
+            alone = starts_clean and len(events) == 1 and self._events.between_events
+            for kind, data in events:
                 if kind == b"error":
                     self.error = error_message(data)
                 elif data == b"[DONE]":
                     self.over = True
                 elif data and (not kind or kind == b"message"):
-                    self._take(data, now_s)
+                    text = self._take(data, now_s)
+                    if alone and text and isinstance(text, str) and text.isascii():
+                        self._frame = _frame_around(text, piece)
                 if self.over or self.error:
                     self.over = True
                     return
@@ -58,7 +77,8 @@ class Reply:
         except (ValueError, TypeError, AttributeError, LookupError, RecursionError):
             self.error, self.over = f"not a completion chunk: {data.decode(errors='replace')}", True
 
-    def _take(self, data: bytes, now_s: float) -> None:
+    def _take(self, data: bytes, now_s: float) -> object:
+        """Returns what the chunk generated."""
         try:
             chunk = orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -66,12 +86,12 @@ class Reply:
             chunk = json.loads(data.decode(errors="replace"))
         if chunk.get("error") or chunk.get("object") == "error":
             self.error = error_message(data)
-            return
+            return None
         if usage := chunk.get("usage"):
             self.output_tokens = _count(usage.get("completion_tokens"))
             self.prompt_tokens = _count(usage.get("prompt_tokens"))
         if not (choices := chunk.get("choices")):
-            return
+            return None
         choice = choices[0]
         text = choice.get("text")
         if not text and (delta := choice.get("delta")):
@@ -85,14 +105,15 @@ class Reply:
             self._last_text_s = now_s
         elif finish_reason:
             self._blank_finish_s = now_s
-            return
+            return None
         elif text is None:
-            return
+            return None
         else:
             self._blanks += 1
         if self._texts + self._blanks == 1:
             self.first_s = now_s
         self.last_s = now_s
+        return text
 
     def tokens(self) -> Tokens:
         chunks = self._texts + self._blanks
@@ -121,6 +142,11 @@ class Reply:
         if self.over or self._finish_reason:
             return Status.SHORT_OUTPUT, "fewer tokens than were asked for, in spite of ignore_eos"
         return Status.CUT_STREAM, "the stream ended before the reply did"
+
+
+def _frame_around(text: str, piece: bytes) -> tuple[bytes, bytes] | None:
+    parts = piece.split(orjson.dumps(text))
+    return (parts[0] + b'"', b'"' + parts[1]) if len(parts) == 2 else None
 
 
 def _delta_output(delta: dict[str, Any]) -> object:

@@ -15,22 +15,18 @@ class EventTooLarge(Exception):
 class EventParser:
     """Takes a stream in pieces, split anywhere. An event that the stream leaves unfinished is dropped."""
 
-    __slots__ = ("_after_cr", "_between_events", "_data", "_first_line", "_line", "_type")
-
     def __init__(self) -> None:
         self._line = bytearray()
         self._data = bytearray()
         self._type = b""
         self._first_line = True
         self._after_cr = False
-        self._between_events = False
+
+    @property
+    def between_events(self) -> bool:
+        return not (self._line or self._data or self._type or self._first_line)
 
     def feed(self, piece: bytes) -> list[Event]:
-        # Nearly every read is exactly one event of one line.
-        if self._between_events:
-            line, _, rest = piece.partition(b"\n")
-            if rest == b"\n" and line[:6] == b"data: " and 13 not in line:
-                return [(b"", line[6:])]
         if not piece:
             return []
         lines = piece.removeprefix(b"\n" if self._after_cr else b"").splitlines(keepends=True)
@@ -47,9 +43,6 @@ class EventParser:
                 self._take(text, events)
         if len(self._line) + len(self._data) > MAX_EVENT_BYTES:
             raise EventTooLarge(f"an event is over {MAX_EVENT_BYTES // 2**20} MiB")
-        self._between_events = not (
-            self._line or self._data or self._type or self._after_cr or self._first_line
-        )
         return events
 
     def _take(self, line: bytes, events: list[Event]) -> None:

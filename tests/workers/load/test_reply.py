@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fleettune.core.outcomes import Status
@@ -93,3 +93,26 @@ def test_any_json_ends_in_a_status_and_a_failure_has_a_message(chunks):
     reply = read(2, {1: b"".join(f"data: {json.dumps(chunk)}\n\n".encode() for chunk in chunks)})
     status, message = reply.ending()
     assert (status == Status.COMPLETE) == (message is None)
+
+
+TEXTS = st.sampled_from(["a", "bb", "", "text", '"', "\\", "\n", "é", 'a", "finish_reason": "abort'])
+PIECES = st.one_of(
+    st.builds(text, TEXTS),
+    st.builds(text, TEXTS, st.sampled_from([None, "length"])),
+    st.builds(delta, content=TEXTS),
+    st.sampled_from([text("a") * 2, text("a") + text("")[:20], text("")[20:], b"event: ping\n", usage(3)]),
+)
+
+
+@settings(max_examples=300)
+@given(st.lists(PIECES, max_size=8))
+def test_counting_a_repeated_chunk_unparsed_changes_nothing(pieces):
+    whole, halved = Reply(3), Reply(3)
+    for at, piece in enumerate([text("a"), text("a"), *pieces]):
+        whole.feed(piece, at)
+        for half in (piece[:3], piece[3:]):
+            if not halved.over:
+                halved.feed(half, at)
+        assert (whole.tokens(), whole.ending()) == (halved.tokens(), halved.ending())
+        if whole.over:
+            break
