@@ -2,13 +2,15 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from pydantic import AwareDatetime
+
 from ..record import Record
 from .peers import Comparison, compare, differs, standing, tolerance
-from .report import TESTS, Figure, Report, Test
+from .report import TESTS, Figure, RanOn, Report, Test
 from .spec import duration_text
 
 Flag = Literal[
@@ -45,6 +47,23 @@ class DeviceRecord:
 class Finding(Record):
     flag: Flag
     text: str
+    series: str | None = None
+    """Of the report that it is about. None where it is about the device."""
+    test: Test | None = None
+
+
+class Result(Record):
+    """A device's newest figures for one case."""
+
+    series: str
+    model_name: str
+    settings: str
+    pp512: Figure | None
+    tg128: Figure | None
+    ran_on: RanOn
+    measured_at: AwareDatetime | None
+    off: bool
+    flags: list[Flag]
 
 
 class DeviceHealth(Record):
@@ -54,9 +73,11 @@ class DeviceHealth(Record):
     off: bool
     flags: list[Flag]
     findings: list[Finding]
+    results: list[Result]
 
 
 class PeerGroup(Record):
+    series: str
     card: str
     model_name: str
     build_commit: str | None
@@ -79,11 +100,12 @@ def assess(records: list[DeviceRecord], now: float, stale_s: float) -> FleetHeal
                 by_series[report.series].append(report)
     findings: defaultdict[str, list[Finding]] = defaultdict(list)
     groups = []
-    for reports in by_series.values():
+    for series, reports in by_series.items():
         comparisons = [found for test in TESTS if (found := compare(reports, test))]
         first = reports[0]
         groups.append(
             PeerGroup(
+                series=series,
                 card=first.card,
                 model_name=first.model_name,
                 build_commit=first.build_commit,
@@ -95,21 +117,10 @@ def assess(records: list[DeviceRecord], now: float, stale_s: float) -> FleetHeal
         usual = _usual_settings(reports)
         for report in reports:
             findings[report.device_id] += _against_peers(report, comparisons, usual)
-    devices = []
-    for record in records:
-        found = [*findings[record.device_id], *_by_itself(record, now, stale_s)]
-        flags = list(dict.fromkeys(finding.flag for finding in found))
-        off = any(flag not in _GOOD_NEWS for flag in flags)
-        devices.append(
-            DeviceHealth(
-                device_id=record.device_id,
-                name=record.name,
-                host=record.host,
-                off=off,
-                flags=flags,
-                findings=found,
-            )
-        )
+    devices = [
+        _health(record, [*findings[record.device_id], *_by_itself(record, now, stale_s)])
+        for record in records
+    ]
     return FleetHealth(
         groups=sorted(groups, key=lambda group: (group.card, group.model_name, group.settings)),
         devices=sorted(
@@ -117,6 +128,32 @@ def assess(records: list[DeviceRecord], now: float, stale_s: float) -> FleetHeal
         ),
         off=sum(device.off for device in devices),
     )
+
+
+def _health(record: DeviceRecord, findings: list[Finding]) -> DeviceHealth:
+    results = []
+    for report in record.latest:
+        flags = _flags(finding for finding in findings if finding.series == report.series)
+        shared = report.model_dump(include=set(Result.model_fields))
+        shared |= {"series": report.series, "settings": report.settings, "flags": flags}
+        results.append(Result(off=_is_off(flags), **shared))
+    return DeviceHealth(
+        device_id=record.device_id,
+        name=record.name,
+        host=record.host,
+        off=_is_off(_flags(findings)),
+        flags=_flags(findings),
+        findings=findings,
+        results=sorted(results, key=lambda result: (result.model_name, result.settings)),
+    )
+
+
+def _flags(findings: Iterable[Finding]) -> list[Flag]:
+    return list(dict.fromkeys(finding.flag for finding in findings))
+
+
+def _is_off(flags: list[Flag]) -> bool:
+    return any(flag not in _GOOD_NEWS for flag in flags)
 
 
 def _usual_settings(reports: list[Report]) -> dict[str, object]:
@@ -137,22 +174,23 @@ def _against_peers(
     for comparison in comparisons:
         if (flag := standing(report, comparison)) != "ok":
             whom = "the faster group" if comparison.split else "its peers"
-            yield Finding(
-                flag=flag, text=f"{_gap(report, comparison.test, comparison.reference)} {whom}{unusual}"
-            )
+            text = f"{_gap(report, comparison.test, comparison.reference)} {whom}{unusual}"
+            yield Finding(flag=flag, text=text, series=report.series, test=comparison.test)
 
 
 def _by_itself(record: DeviceRecord, now: float, stale_s: float) -> Iterator[Finding]:
     for report in record.latest:
         for flag, text in _DOUBTS.items():
             if getattr(report, flag):
-                yield Finding(flag=flag, text=f"{text} on {report.model_name}")
+                yield Finding(flag=flag, text=f"{text} on {report.model_name}", series=report.series)
         for test in TESTS:
             figure, past = getattr(report, test), record.earlier.get((report.series, test))
             if figure and past and differs(figure, usual := statistics.median(past), tolerance(report)):
                 yield Finding(
                     flag="regressed" if figure.mean < usual else "improved",
                     text=f"{_gap(report, test, usual)} its own {len(past)} earlier runs",
+                    series=report.series,
+                    test=test,
                 )
     # An imported file is a record of its day: nobody is expected to measure that machine again.
     measured = [report.at for report in record.latest if report.device]
