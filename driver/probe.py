@@ -22,6 +22,7 @@ from ..core.verdict import judge, misses_allowed
 from ..workers.load.exchange import describe
 from ..workers.load.player import play
 from ..workers.load.target import Api, Target
+from .study.setup import MIN_LIFETIMES
 
 _DEFAULT_KEY_ENV = "OPENAI_API_KEY"
 _CONNECT_TIMEOUT_S = 10
@@ -148,5 +149,14 @@ def _advice(probe: Probe, slo: Slo) -> list[str]:
         advice.append(
             f"Too few requests ({probe.requests}) to show a pass rate of {slo.pass_rate * 100:g}% with "
             f"any confidence. Use a trace or a window with {enough} or more."
+        )
+    if (
+        probe.feasible
+        and probe.e2e_ms
+        and probe.duration_s < (enough_s := MIN_LIFETIMES * probe.e2e_ms.p50 / 1000)
+    ):
+        advice.append(
+            f"{probe.duration_s:.3g} s is too brief for a queue to form behind requests that take so long, "
+            f"so this load may not hold. Use a trace or a window of {math.ceil(enough_s)} s or more."
         )
     return advice
