@@ -21,6 +21,18 @@ class Hardware(Spec):
     min_memory_gib: PositiveFloat | None = None
     max_gpus: int | None = Field(None, ge=1, le=1024)
     """The most that one trial may hold. By default a whole node."""
+    max_total_gpus: PositiveInt | None = None
+    """The most that the study's trials may hold together. By default there is no limit."""
+
+    @model_validator(mode="after")
+    def _trial_fits_study(self) -> Self:
+        if self.max_gpus and self.max_total_gpus and self.max_gpus > self.max_total_gpus:
+            raise ValueError("max_gpus, the limit of one trial, must not be above max_total_gpus")
+        return self
+
+    @property
+    def trial_limit(self) -> int | None:
+        return self.max_gpus or self.max_total_gpus
 
 
 class Search(Spec):
