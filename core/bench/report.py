@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import AwareDatetime, Field, NonNegativeFloat, PositiveFloat
 
@@ -88,6 +88,9 @@ class Report(Record):
     cached: bool = False
     age_s: float | None = None
     """Set where `cached` is."""
+
+    def as_cached(self, now: float) -> Self:
+        return self.replace(cached=True, age_s=max(now - self.at, 0))
 
     @property
     def at(self) -> float:

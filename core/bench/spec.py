@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BeforeValidator, Field, PositiveFloat, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, field_validator, model_validator
 
 from ..errors import InputError
 from ..record import Record, Spec
@@ -17,10 +17,13 @@ MAX_CASES = 256
 _UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?) *(s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?)")
 
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
 _Item = TypeVar("_Item")
-_OneOrMore = Annotated[
-    list[_Item], BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-]
+_OneOrMore = Annotated[list[_Item], BeforeValidator(_listed)]
 
 
 def duration_s(text: str) -> float:
@@ -60,9 +63,12 @@ class Sweep(Spec):
     depth: _OneOrMore[Annotated[int, Field(ge=0, le=1 << 24)]] = []
     """Tokens already in the context."""
     batch: _OneOrMore[Annotated[int, Field(ge=1, le=1 << 20)]] = []
-    flash_attention: _OneOrMore[bool] = []
+    flash_attention: list[bool] = []
     offload: _OneOrMore[Annotated[int, Field(ge=0, le=ALL_LAYERS)]] = []
     """Layers on the GPU."""
+
+    # Outside Spec's own check, which would take a lone `true` for a mistaken number.
+    _one_or_more = field_validator("flash_attention", mode="before")(_listed)
 
     def cases(self) -> list[Case]:
         swept = {name: dict.fromkeys(values) for name, values in self if values}

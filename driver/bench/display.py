@@ -1,14 +1,15 @@
 """Bench results on a terminal."""
 
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ...core.bench.fit import Fit
-from ...core.bench.health import FleetHealth, PeerGroup
+from ...core.bench.health import FleetHealth, PeerGroup, Result
 from ...core.bench.recommend import Recommendation
-from ...core.bench.report import Report
+from ...core.bench.report import TESTS, Report, Test
 from ...core.bench.spec import duration_text
 from ..terminal import say, show, show_table
 from .events import BenchResult
@@ -93,6 +94,7 @@ def result_lines(result: BenchResult) -> list[str]:
     return [
         f"{result.name}: {result.summary}{state}.",
         *(f"  {device}: {', '.join(tasks)}: {message}" for (device, message), tasks in reasons.items()),
+        *(f"  Not counted: {failure}" for failure in result.left_out),
     ]
 
 
@@ -101,6 +103,8 @@ def show_result(result: BenchResult) -> None:
         show_reports(result.reports)
     for line in result_lines(result):
         show(line)
+    if any(report.cached for report in result.reports):
+        show("--force measures cached figures again.", style="dim")
 
 
 def show_fits(fits: Sequence[Fit]) -> None:
@@ -147,30 +151,29 @@ def show_recommendations(ranked: Sequence[Recommendation]) -> None:
     )
 
 
-def _medians(group: PeerGroup, test: str) -> str | None:
-    comparison = next((each for each in group.comparisons if each.test == test), None)
-    return (
-        comparison and ", ".join(f"{len(c.devices)} at {c.median:.1f}" for c in comparison.clusters)
-    ) or None
+def _medians(group: PeerGroup, test: Test, results: list[Result]) -> str | None:
+    if comparison := next((each for each in group.comparisons if each.test == test), None):
+        return ", ".join(f"{len(cluster.devices)} at {cluster.median:.1f}" for cluster in comparison.clusters)
+    means = [figure.mean for result in results if (figure := getattr(result, test))]
+    return f"{statistics.median(means):.1f}, not compared" if means else None
 
 
 def show_health(health: FleetHealth) -> None:
     if not health.devices:
         show("The ledger has no bench figures. Try `fleettune bench run MODEL --all`.")
         return
+    results: defaultdict[str, list[Result]] = defaultdict(list)
+    for device in health.devices:
+        for result in device.results:
+            results[result.series].append(result)
     show_table(
         ["Hardware", "Model", "Build", "Settings", "Devices", "pp512 tok/s", "tg128 tok/s"],
         [
             (
-                g.card,
-                g.model_name,
-                g.build_commit,
-                g.settings,
-                g.devices,
-                _medians(g, "pp512"),
-                _medians(g, "tg128"),
+                *(group.card, group.model_name, group.build_commit, group.settings, group.devices),
+                *(_medians(group, test, results[group.series]) for test in TESTS),
             )
-            for g in health.groups
+            for group in health.groups
         ],
     )
     for group in health.groups:

@@ -32,6 +32,8 @@ class Started(Record):
     cluster: str
     seen: list[str]
     """The UUID of every device that the cluster had, chosen or not."""
+    left_out: list[str] = []
+    """Nodes that could not list their devices, each with the error."""
 
     def tasks(self, target: Target) -> list[Task]:
         models, cases = dict.fromkeys(self.bench.models), self.bench.sweep.cases()
@@ -55,6 +57,8 @@ class BenchResult(Record):
     """Those that have a figure of their own for every model and case."""
     reports: list[Report]
     skipped: list[Skipped]
+    left_out: list[str] = []
+    """Nodes whose devices are not even counted, each with the error."""
 
     @property
     def summary(self) -> str:
@@ -110,4 +114,5 @@ def fold(name: str, state: RunState, started: Started | None, outcomes: dict[Tas
         devices_measured=len(started.targets) - len({each.task.device_id for each in skipped}),
         reports=reports,
         skipped=skipped,
+        left_out=started.left_out,
     )

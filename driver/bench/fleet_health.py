@@ -16,6 +16,10 @@ _FORGET_VANISHED_S = 30 * DAY_S
 
 def fleet_health(ledger: Ledger, stale_s: float = 7 * DAY_S, now: float | None = None) -> FleetHealth:
     now = time.time() if now is None else now
+    return assess(device_records(ledger, stale_s, now), now, stale_s)
+
+
+def device_records(ledger: Ledger, stale_s: float, now: float) -> list[DeviceRecord]:
     history: defaultdict[str, list[tuple[Place, Line]]] = defaultdict(list)
     troubles: dict[str, Trouble] = {}
     inventories: dict[str, set[str]] = {}
@@ -50,7 +54,7 @@ def fleet_health(ledger: Ledger, stale_s: float = 7 * DAY_S, now: float | None =
             records[uuid].vanished = True
             if now - seen_at > _FORGET_VANISHED_S:
                 del records[uuid]
-    return assess(list(records.values()), now, stale_s)
+    return list(records.values())
 
 
 def _latest(record: DeviceRecord, measured: list[tuple[Place, Line]], stale_s: float) -> list[Place]:

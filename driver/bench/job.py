@@ -128,8 +128,9 @@ class Job:
                 yield Outcome(task=task, refusal=ready)
             elif ready.cache_key in self._cache:
                 (report,) = read_reports(self._ledger, [self._cache[ready.cache_key]])
+                # The file may have been renamed since.
                 yield Outcome(
-                    task=task, report=report.replace(cached=True, age_s=max(time.time() - report.at, 0))
+                    task=task, report=report.as_cached(time.time()).replace(model_name=ready.model.name)
                 )
             else:
                 to_run.append((task, ready))

@@ -76,6 +76,7 @@ def plan_job(bench: Bench, fleet: "Fleet", ray: str | None) -> Started:
         targets=[Target(host=node.hostname, device=device.replace(links={})) for node, device in chosen],
         cluster=_cluster_name(ray),
         seen=list(all_devices(nodes)),
+        left_out=fleet.unreadable_nodes(),
     )
 
 
@@ -89,8 +90,6 @@ def run_job(
     stop: Callable[[], bool] = lambda: False,
 ) -> BenchResult:
     progress(Update("note", f"Bench job {writer.name}, on {len(started.targets)} device(s)."))
-    for failure in fleet.unreadable_nodes():
-        progress(Update("note", f"Left out, with all its devices: {failure}"))
     Job(started, done, fleet, ledger, writer).run(fleet.nodes(), progress, stop)
     return bench_result(ledger, writer.name)
 

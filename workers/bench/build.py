@@ -22,7 +22,7 @@ class Build(Record):
     path: Path
     sha256: str
     identity: str
-    """Covers llama.cpp's shared libraries too, which is where the kernels are."""
+    """Covers llama.cpp's shared libraries too, which is where the kernels are, and its variables."""
     help: str
 
     def has(self, flag: str) -> bool:
@@ -68,7 +68,8 @@ def find_build(setting: str | None, pinned_sha256: str | None, gpu: bool) -> Bui
     folder = path.resolve().parent
     nearby = [*folder.glob("lib*"), *folder.parent.glob("lib*/lib*")]
     libraries = {file.resolve() for file in nearby if _LIBRARY.fullmatch(file.name) and file.is_file()}
-    identity = digest(sha256, sorted(map(file_sha256, libraries)))
+    switches = {name: value for name, value in user_environment().items() if name.startswith("GGML_")}
+    identity = digest(sha256, sorted(map(file_sha256, libraries)), switches)
     return Build(path=path, sha256=sha256, identity=identity, help=ask([path, "--help"]))
 
 

@@ -11,6 +11,7 @@ from ...core.bench.task import Task
 from ...core.devices import Device
 from ...core.errors import FleettuneError
 from ...core.record import Record
+from ..inventory import usable_cpus
 from .build import Build, find_build
 from .fitting import Fitter, fit_program
 from .models import find_model, model_sha256
@@ -63,7 +64,7 @@ def _prepare_model(
     path = model.fetch()
     sha256, active = model_sha256(path), active_bytes(fitter.header)
     for task, device in wanted.items():
-        hardware = (device.uuid, device.name, device.driver, device.ecc, device.power_limit_w)
+        hardware = (device.uuid, device.name, device.driver, device.ecc, device.power_limit_w, usable_cpus())
         key = digest(sha256, hardware, build.identity, task.case.model_dump(), bench.repetitions)
         tasks.setdefault(
             task, Ready(case=task.case, model=path, model_sha256=sha256, active_bytes=active, cache_key=key)
@@ -76,9 +77,8 @@ def _why_not(build: Build, fitter: Fitter, device: Device, case: Case) -> Refusa
         build.case_flags(case)
     except FleettuneError as error:
         return Refusal.of(error)
-    flash_attention = (
-        case.flash_attention is True
-    )  # llama-bench's default has been off, which takes more memory.
+    # llama-bench's default has been off, which takes more memory.
+    flash_attention = case.flash_attention is True
     return refusal_for(
         fitter.fit(device, case.context_tokens, case.offload, flash_attention, only_if_close=True)
     )

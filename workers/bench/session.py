@@ -14,8 +14,10 @@ from ...core.bench.output import Row, read_output
 from ...core.bench.refusal import Code, Refusal
 from ...core.bench.report import TESTS, Report, digest
 from ...core.bench.verdicts import make_report
+from ...core.devices import DeviceBusy
 from ...core.gguf_header import part_names
-from ..nvml import Sampler
+from ..nvml import Sampler, users
+from ..occupancy import check_unoccupied
 from ..seat import Seat
 from .build import Build
 from .prepare import Ready
@@ -37,9 +39,11 @@ class BenchSession:
         self._repetitions = repetitions
         self._timeout_s = timeout_s
         self._running = ExitStack()
+        self._company = self._computing()
 
     def start(self, ready: Ready) -> None:
         self.close()
+        self._check_newcomers()
         self._ready = ready
         self._started_at, self._started = datetime.now(UTC), time.monotonic()
         self._generating_since: float | None = None
@@ -62,10 +66,23 @@ class BenchSession:
                 return self._step
         self.close()
         self._seat.wait_until_free()
+        try:
+            self._check_newcomers()
+        except DeviceBusy as busy:
+            return Refusal(code="CONFLICT", message=f"The run was disturbed, and is not kept. {busy}")
         return result
 
     def close(self) -> None:
         self._running.close()
+
+    def _computing(self) -> set[int]:
+        is_real_gpu = self._device.is_gpu and not self._device.logical
+        return set(users(self._device.uuid).compute) if is_real_gpu else set()
+
+    def _check_newcomers(self) -> None:
+        """The seat was checked when it was taken, but a sweep can last for hours."""
+        if self._computing() - self._company:
+            check_unoccupied(self._device)
 
     def _tick(self) -> Report | Refusal | None:
         status = self._process.wait(_TICK_S)

@@ -1,3 +1,4 @@
+import os
 import time
 from contextlib import closing, contextmanager
 
@@ -5,6 +6,7 @@ import psutil
 import pytest
 
 from fleettune.core.bench.spec import Bench, Case
+from fleettune.core.devices import DeviceBusy
 from fleettune.core.programs import MissingProgram
 from fleettune.workers.bench.build import Build, find_build
 from fleettune.workers.bench.prepare import Ready, prepare_node
@@ -98,6 +100,19 @@ def test_a_gpu_run_is_pinned_and_watched(program, cards):  # noqa: F811
     assert calls(program)[0]["gpus"] == report.device_id == "GPU-ours"
     assert (report.ran_on, report.throttled, report.telemetry.max_temperature_c) == ("gpu", True, 88)
     assert report.tokens_per_joule == pytest.approx(50 / 250)
+
+
+def test_a_process_that_joins_a_run_voids_it(program, cards, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("fleettune.workers.occupancy.SETTLE_S", 0)
+    cards.append(card := Card("GPU-ours"))
+    with running(program, "gated", gpus()[0]) as session:
+        card.compute, card.utilisation = {os.getpid(): GIB // 2}, 90
+        program.with_name("gate").touch()
+        refusal = finish(session)
+        with pytest.raises(DeviceBusy):
+            session.start(session._ready)
+    assert (refusal.code, len(calls(program))) == ("CONFLICT", 1)
+    assert f"pid {os.getpid()}" in refusal.message
 
 
 def test_flags_follow_the_builds_help(program):
