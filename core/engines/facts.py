@@ -83,3 +83,5 @@ class Failure(Record):
     message: str
     log_lines: list[str] = []
     log_path: str | None = None
+    exit_code: int | None = None
+    """The engine's, negative for a signal."""
