@@ -41,6 +41,27 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that some YAML parser could take for another type, as Kubernetes does `y` and `1e3`."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        plain = re.fullmatch(r"(--)?[A-Za-z/][\w./:-]+", data, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def to_yaml(document: Any, *, one_line: bool = False) -> str:
+    options: dict[str, Any] = {"Dumper": _Dumper, "sort_keys": False, "allow_unicode": True, "width": 1 << 30}
+    if one_line:
+        return str(yaml.dump([document], default_flow_style=True, **options)).strip()[1:-1]
+    return str(yaml.dump(document, **options))
+
+
 def read_document(path: str | Path) -> dict[str, Any]:
     """The mapping that a YAML or JSON file holds."""
     path = Path(path)

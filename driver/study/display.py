@@ -7,8 +7,16 @@ from ...core.trial import Trial
 from ..terminal import say, show, show_table
 from . import events as ev
 from .result import StudyResult
+from .secrets import hide, recorded_secrets
 from .state import StudyState
-from .wording import describe_config, describe_confirmed, describe_probe, describe_score
+from .wording import (
+    describe_closest,
+    describe_config,
+    describe_confirmed,
+    describe_probe,
+    describe_score,
+    figure,
+)
 
 
 def progress_lines(state: StudyState, event: ev.Event) -> list[str]:
@@ -56,7 +64,7 @@ def progress_lines(state: StudyState, event: ev.Event) -> list[str]:
 
 
 def say_progress(name: str, state: StudyState, event: ev.Event) -> None:
-    for line in progress_lines(state, event):
+    for line in hide(progress_lines(state, event), recorded_secrets(state.queued.study.engine)):
         say(f"[{name}] {line}")
 
 
@@ -69,7 +77,7 @@ def show_results(results: StudyResult | Sequence[StudyResult]) -> None:
 def _show_result(result: StudyResult) -> None:
     engine = "SIMULATED" if result.simulated else result.engine
     show(
-        f"{result.name}: {result.state} ({engine}, {result.gpu_seconds / 60:.3g} GPU-minutes)",
+        f"{result.name}: {result.state} ({engine}, {figure(result.gpu_seconds / 60)} GPU-minutes)",
         "bold",
     )
     show(f"SLO: {result.study.slo.describe()}")
@@ -101,17 +109,11 @@ def _show_result(result: StudyResult) -> None:
     show()
     show(result.conclusion, "bold")
     if result.closest:
-        show(f"Closest: {_describe_closest(result.closest)}")
+        show(f"Closest: {describe_closest(result.closest)}")
     if result.best:
         _show_answer(result, result.best)
     if result.state in ("interrupted", "cancelled"):
         show(f"To go on: fleettune resume {shlex.quote(result.name)}")
-
-
-def _describe_closest(trial: Trial) -> str:
-    nearest = max(trial.probes, key=lambda probe: (probe.feasible, probe.pass_rate or 0), default=None)
-    how = describe_probe(nearest) if nearest and not trial.request_rate_per_gpu else describe_score(trial)
-    return f"trial {trial.id} ({describe_config(trial.config)}), at {how}"
 
 
 def _show_answer(result: StudyResult, best: Trial) -> None:
@@ -130,7 +132,7 @@ def _show_answer(result: StudyResult, best: Trial) -> None:
         ]
         again = measured.get(trial.id)
         if roles or again:
-            safe = f"{again.safe_rate_per_gpu:.3g}" if again and again.safe_rate_per_gpu else None
+            safe = figure(again.safe_rate_per_gpu) if again and again.safe_rate_per_gpu else None
             confirmed = describe_confirmed(again) if again else "unconfirmed"
             rows.append(
                 (
@@ -145,6 +147,6 @@ def _show_answer(result: StudyResult, best: Trial) -> None:
     show()
     show_table([result.unit, "Trial", "GPUs", "In the search", "Confirmed (90% interval)", "Safe rate"], rows)
     show()
-    labels = ["simulated"] * result.simulated + ["unconfirmed"] * (not result.confirmed)
-    show(f"Launch the winner{''.join(f' ({label})' for label in labels)} with:")
+    show(f"For charts: fleettune report {shlex.quote(result.name)} --html report.html", "dim")
+    show(f"Launch the winner{''.join(f' ({label})' for label in result.labels)} with:")
     show(f"  {shlex.join(best.command)}")

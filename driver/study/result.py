@@ -2,18 +2,20 @@
 
 from typing import Any
 
-from ...core.confirmation import Confirmation, Interval, Turn
+from ...core.confirmation import Confirmation, Confirmed, Turn
 from ...core.decisions import StopReason
 from ...core.engines.facts import EngineFacts
 from ...core.errors import InputError
-from ...core.ledger import Ledger, RunState
+from ...core.ledger import Entry, Ledger, RunState
 from ...core.record import Record
 from ...core.spec import Study
 from ...core.traces.profile import Profile
 from ...core.trial import Trial
 from ...harness.incumbent import closest, incumbent
 from .events import parse_event
+from .secrets import hide, recorded_secrets
 from .state import StudyState, fold
+from .wording import describe_gain
 
 
 class StudyResult(Record):
@@ -37,6 +39,8 @@ class StudyResult(Record):
     waiting_for: list[str]
     error: str | None
     notes: list[str]
+    caveats: list[str]
+    """Those of the notes that limit what the figures of `best` mean."""
     trials: list[Trial]
     turns: list[Turn]
     study: Study
@@ -45,18 +49,43 @@ class StudyResult(Record):
     trace_hash: str
 
     @property
+    def device_noun(self) -> str:
+        return "GPU" if self.facts is None or self.facts.device.is_gpu else "device"
+
+    @property
     def unit(self) -> str:
-        return "req/s per GPU" if self.facts is None or self.facts.device.is_gpu else "req/s per device"
+        return f"req/s per {self.device_noun}"
+
+    @property
+    def engine_label(self) -> str:
+        version = self.facts.version if self.facts else None
+        return self.engine if version in (None, self.engine) else f"{self.engine} {version}"
+
+    @property
+    def labels(self) -> list[str]:
+        """What must be said wherever its figures are shown."""
+        return ["simulated"] * self.simulated + ["unconfirmed"] * bool(self.best and not self.confirmed)
+
+    @property
+    def measured_again(self) -> Confirmed | None:
+        """The figures of `best`, if it is confirmed."""
+        return self.confirmation.recommended if self.confirmation and self.confirmed else None
 
 
 def read_state(ledger: Ledger, name: str) -> tuple[StudyState, RunState]:
+    return read_entries(ledger, name)[:2]
+
+
+def read_entries(ledger: Ledger, name: str) -> tuple[StudyState, RunState, list[Entry]]:
     summary = ledger.summary(name)
     if summary.kind != "study":
         raise InputError(f"'{name}' is a bench job, not a study. See `fleettune bench list`.")
-    state = fold(parse_event(entry.event) for entry in ledger.entries(name))
-    if state.ended is None and summary.state in ("interrupted", "cancelled"):
+    entries = ledger.entries(name)
+    state = fold(parse_event(entry.event) for entry in entries)
+    left = summary.state in ("interrupted", "cancelled")
+    if left and state.ended is None:
         state.abandon_launches()
-    return state, summary.state if summary.state in ("interrupted", "cancelled") else state.run_state
+    return state, summary.state if left else state.run_state, entries
 
 
 def read_result(ledger: Ledger, name: str) -> StudyResult:
@@ -95,7 +124,8 @@ def study_result(name: str, state: StudyState, run_state: RunState) -> StudyResu
     study, ended, stop = state.queued.study, state.ended, state.stop
     confirmation = ended.confirmation if ended else None
     best = _best(state)
-    return StudyResult(
+    caveats = _caveats(state, best, confirmation)
+    result = StudyResult(
         name=name,
         state=run_state,
         engine=study.engine.kind,
@@ -113,7 +143,8 @@ def study_result(name: str, state: StudyState, run_state: RunState) -> StudyResu
         gpu_seconds=state.gpu_seconds,
         waiting_for=_waiting_for(state),
         error=ended.error if ended else None,
-        notes=[*state.notes, *(ended.notes if ended else []), *_caveats(best)],
+        notes=[*state.notes, *(ended.notes if ended else []), *caveats],
+        caveats=caveats,
         trials=state.trials,
         turns=state.turns,
         study=study,
@@ -121,12 +152,14 @@ def study_result(name: str, state: StudyState, run_state: RunState) -> StudyResu
         facts=state.facts,
         trace_hash=state.queued.trace_hash,
     )
+    return hide(result, recorded_secrets(study.engine))
 
 
 def summary_details(state: StudyState) -> dict[str, Any]:
     """What `list` shows of a study without reading its events."""
     study, best = state.queued.study, _best(state)
     confirmation = state.ended.confirmation if state.ended else None
+    launches = state.open.items()
     confirmed_rate = confirmation.recommended.request_rate_per_gpu if confirmation else None
     return {
         "model": study.model,
@@ -142,6 +175,8 @@ def summary_details(state: StudyState) -> dict[str, Any]:
         "stop_reason": state.stop.reason if state.stop else None,
         "waiting_for": _waiting_for(state),
         "resumes": state.resumes,
+        "gpus_held": sum(state.runs[name].gpus for name, each in launches if each.granted_at_s is not None),
+        "gpus_wanted": sum(state.runs[name].gpus for name, each in launches if each.phase == "waiting"),
     }
 
 
@@ -149,40 +184,46 @@ def _waiting_for(state: StudyState) -> list[str]:
     return [each.waiting_for for each in state.open.values() if each.phase == "waiting" and each.waiting_for]
 
 
-def describe_gain(gain: Interval) -> str:
-    return f"{gain.value:+.0%} (90% interval {gain.low:+.0%} to {gain.high:+.0%})"
-
-
-_LOWER_BOUNDS = {
+_LOWER_BOUNDS: dict[str | None, str] = {
     "ceiling": "passed at the top of the search range, so its score is the range's ceiling and not an optimum",
     "void": "outran the load generator, so its score is a lower bound",
+    "outclassed": "was not searched to the tolerance, so its score is a lower bound",
     "budget": "was cut off by the budget, so its score is a lower bound",
 }
 
 
-def _caveats(best: Trial | None) -> list[str]:
-    if best and best.search_end in _LOWER_BOUNDS:
-        return [f"Trial {best.id} {_LOWER_BOUNDS[best.search_end]}."]
-    return []
+def _caveats(state: StudyState, best: Trial | None, confirmation: Confirmation | None) -> list[str]:
+    if best is None:
+        return []
+    caveats = [*best.engine.warnings] if best.engine else []
+    for trial in (best, None if best.is_baseline else state.baseline):
+        # A quoted figure rests on confirmation where there is one, and else on the search.
+        turns = [turn for turn in state.turns if confirmation and trial and turn.parent == trial.id]
+        ends = [turn.search_end for turn in turns if turn.search_end != "budget"]
+        if trial and trial.request_rate_per_gpu:
+            limits = dict.fromkeys(end for end in ends or [trial.search_end] if end in _LOWER_BOUNDS)
+            caveats += [f"Trial {trial.id} {_LOWER_BOUNDS[end]}." for end in limits]
+    if confirmation and not confirmation.held_out:
+        caveats.append("Confirmation replayed the search's own window, so it says less about other traffic.")
+    return caveats
 
 
 def _conclusion(
     state: StudyState, run_state: RunState, best: Trial | None, confirmation: Confirmation | None
 ) -> str:
     if run_state != "done":
+        if best:
+            return f"Trial {best.id} is the best so far, and unconfirmed."
         return (
-            f"Trial {best.id} is the best so far, and unconfirmed."
-            if best
+            "The study failed before any config passed."
+            if run_state == "failed"
             else "No config has passed so far."
         )
     if best is None:
         return _why_nothing(state.trials)
+    unbeaten = "Nothing beat the baseline" if len(state.trials) > 1 else "Only the baseline was tried"
     if confirmation is None:
-        return (
-            "Nothing beat the baseline (unconfirmed)."
-            if best.is_baseline
-            else f"Trial {best.id} won (unconfirmed)."
-        )
+        return f"{unbeaten if best.is_baseline else f'Trial {best.id} won'} (unconfirmed)."
     winner = f"Trial {confirmation.winner.trial}"
     gain = describe_gain(confirmation.gain) if confirmation.gain else None
     match confirmation.outcome:
@@ -199,7 +240,7 @@ def _conclusion(
         case "failed":
             return f"{winner} led the search, but did not hold when measured again. It is unconfirmed."
     if best.is_baseline:
-        return "Nothing beat the baseline."
+        return f"{unbeaten}."
     return f"{winner} wins. The baseline {'has no score' if state.baseline else 'was skipped'}."
 
 

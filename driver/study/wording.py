@@ -1,20 +1,48 @@
 """How trials, probes and results are put in words, wherever they are shown."""
 
-from ...core.confirmation import Confirmed
+import re
+from datetime import UTC, datetime
+
+from ...core.confirmation import Confirmed, Interval
 from ...core.probe import Probe
 from ...core.record import Config, ConfigValue
 from ...core.traces.profile import Profile
 from ...core.trial import Trial
 
+# Control characters, those that reorder the text around them, and those that UTF-8 cannot hold.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLOUR_CODE = re.compile("\x1b\\[[0-9;]*m")
 
-def _value(value: ConfigValue) -> str:
+
+def printable(text: str) -> str:
+    return _UNPRINTABLE.sub("\ufffd", _COLOUR_CODE.sub("", text).replace("\r\n", "\n"))
+
+
+def figure(value: float) -> str:
+    """Three significant digits, and no exponent for a large number."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".") if value else "0"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def percent(change: float) -> str:
+    return f"{change:+.1%}" if abs(change) < 0.0995 else f"{change:+,.0%}"
+
+
+def describe_gain(gain: Interval) -> str:
+    return f"{percent(gain.value)} (90% interval {percent(gain.low)} to {percent(gain.high)})"
+
+
+def describe_value(value: ConfigValue) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def describe_config(config: Config, baseline: Config | None = None) -> str:
     """The whole config, or how it differs from the baseline."""
     base = baseline or {}
-    flags = [f"{flag}={_value(value)}" for flag, value in config.items() if base.get(flag) != value]
+    flags = [f"{flag}={describe_value(value)}" for flag, value in config.items() if base.get(flag) != value]
     flags += [f"{flag}=default" for flag in base if flag not in config]
     return " ".join(flags) or ("as the baseline" if base else "defaults")
 
@@ -23,9 +51,9 @@ def describe_score(trial: Trial) -> str:
     if trial.state != "done":
         return f"{trial.state}: {trial.failure.kind}" if trial.failure else trial.state
     if trial.request_rate_per_gpu:
-        return f"{'' if trial.search_end == 'resolved' else '≥ '}{trial.request_rate_per_gpu:.3g}"
+        return f"{'' if trial.search_end == 'resolved' else '≥ '}{figure(trial.request_rate_per_gpu)}"
     if trial.search_end == "outraced" and trial.failed_rate:
-        return f"< {trial.failed_rate / trial.gpus:.3g}"
+        return f"< {figure(trial.failed_rate / trial.gpus)}"
     return "infeasible" if trial.search_end == "floor" else f"undecided ({trial.search_end})"
 
 
@@ -36,14 +64,24 @@ def describe_probe(probe: Probe) -> str:
         if figures
     ]
     detail = "; ".join(filter(None, [probe.reason, ", ".join(latencies)]))
-    return f"{probe.request_rate:.3g} req/s (load {probe.plan.load:.3g}): {probe.verdict}; {detail}"
+    return f"{figure(probe.request_rate)} req/s (load {probe.plan.load:.3g}): {probe.verdict}; {detail}"
+
+
+def describe_closest(trial: Trial) -> str:
+    nearest = max(trial.probes, key=lambda probe: (probe.feasible, probe.pass_rate or 0), default=None)
+    how = describe_probe(nearest) if nearest and not trial.request_rate_per_gpu else describe_score(trial)
+    return f"trial {trial.id} ({describe_config(trial.config)}), at {how}"
+
+
+def describe_time(at: float) -> str:
+    return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def describe_confirmed(confirmed: Confirmed) -> str:
     rate = confirmed.request_rate_per_gpu
     if rate is None:
         return f"held in {sum(map(bool, confirmed.rounds))} of {len(confirmed.rounds)} rounds"
-    return f"{rate.value:.3g} ({rate.low:.3g} to {rate.high:.3g})"
+    return f"{figure(rate.value)} ({figure(rate.low)} to {figure(rate.high)})"
 
 
 def describe_profile(profile: Profile) -> str:

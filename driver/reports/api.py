@@ -1,0 +1,52 @@
+"""Reading a report from the ledger, and giving it a format."""
+
+from typing import Literal
+
+from ...cluster.ledger.connect import open_ledger
+from ...core.errors import InputError
+from ...core.specfile import parse_spec
+from ..answers.questions import Questions
+from . import sheets
+from .document import Document
+from .fleet_page import fleet_document
+from .fleet_report import FleetReport, read_fleet_report
+from .html import render_html
+from .markdown import render_markdown
+from .study_page import study_document
+from .study_report import StudyReport, read_study_report
+
+Format = Literal["html", "markdown", "csv", "probes-csv"]
+
+
+def report(
+    name: str | None = None, *, ledger: str | None = None, **questions: float | None
+) -> StudyReport | FleetReport:
+    """Of a study, a bench job or, with no name, the whole fleet. `Questions` lists what may be asked of a study."""
+    asked = parse_spec(questions, Questions, "report")
+    with open_ledger(ledger) as store:
+        if name is not None and store.summary(name).kind == "study":
+            return read_study_report(store, name, asked)
+        if asked != Questions():
+            raise InputError("An SLO, a target rate or a price applies to a study, not to a fleet benchmark.")
+        return read_fleet_report(store, name)
+
+
+def document_of(report: StudyReport | FleetReport) -> Document:
+    return study_document(report) if isinstance(report, StudyReport) else fleet_document(report)
+
+
+def render(report: StudyReport | FleetReport, form: Format = "html") -> str:
+    match form, report:
+        case "html", _:
+            return render_html(document_of(report))
+        case "markdown", _:
+            return render_markdown(document_of(report))
+        case "csv", StudyReport():
+            return sheets.trials_csv(report)
+        case "csv", FleetReport():
+            return sheets.devices_csv(report)
+        case "probes-csv", StudyReport():
+            return sheets.probes_csv(report)
+    raise InputError(
+        f"This report has no '{form}' form. It has html, markdown, csv and, for a study, probes-csv."
+    )

@@ -1,0 +1,42 @@
+"""A document as one page that needs no script and no network."""
+
+import base64
+from functools import cache
+from importlib.resources import files
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from ..study.wording import printable
+from .document import Chart, Document, as_cell
+
+
+def _data_url(chart: Chart) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(chart.draw_svg()).decode()}"
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"as_cell": as_cell, "data_url": _data_url, "kind": lambda it: type(it).__name__}
+    return environment
+
+
+def stylesheet() -> str:
+    return files(__package__).joinpath("templates/report.css").read_text("utf-8")
+
+
+def render_body(document: Document) -> Markup:
+    """What goes inside `<main class="report">`."""
+    return Markup(printable(_environment().get_template("body.html").render(document=document)))
+
+
+def render_html(document: Document) -> str:
+    page = _environment().get_template("page.html")
+    return page.render(title=printable(document.title), css=Markup(stylesheet()), body=render_body(document))

@@ -1,0 +1,142 @@
+"""Reports as CSV."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ...core.bench.report import TESTS
+from ...core.confirmation import Turn
+from ..study.wording import printable
+from .fleet_report import FleetReport
+from .study_report import StudyReport
+
+Row = dict[str, Any]
+
+_FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")
+
+
+def _as_text(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts like a formula, quoted or not."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str):
+        return value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
+
+
+def _csv(rows: Iterable[Row], first_column: str) -> str:
+    listed = list(rows)
+    columns = list(dict.fromkeys([first_column, *(column for row in listed for column in row)]))
+    text = io.StringIO()
+    # Every text is quoted, since in some countries a spreadsheet parts cells at a semicolon.
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(map(_as_text, columns))
+    writer.writerows([_as_text(row.get(column)) for column in columns] for row in listed)
+    return text.getvalue()
+
+
+def _flat(prefix: str, values: Row | None) -> Row:
+    return {f"{prefix}{name}": value for name, value in (values or {}).items()}
+
+
+def _trial_rows(report: StudyReport) -> Iterator[Row]:
+    confirmation, rescored = report.confirmation, report.rescored
+    again = (
+        {each.trial: each for each in (confirmation.winner, confirmation.baseline) if each}
+        if confirmation
+        else {}
+    )
+    brackets = {each.trial: each for each in rescored.trials} if rescored else {}
+    for trial in report.trials:
+        confirmed, bracket = again.get(trial.id), brackets.get(trial.id)
+        rate = confirmed.request_rate_per_gpu if confirmed else None
+        yield {
+            "study": report.name,
+            "simulated": report.simulated,
+            "trial": trial.id,
+            "is_best": bool(report.best and report.best.id == trial.id),
+            **trial.model_dump(
+                include={"is_baseline", "state", "gpus", "request_rate_per_gpu", "search_end", "gpu_seconds"}
+            ),
+            "confirmed": rate is not None,
+            "confirmed_rate_per_gpu": rate and rate.value,
+            "confirmed_low": rate and rate.low,
+            "confirmed_high": rate and rate.high,
+            "safe_rate_per_gpu": confirmed and confirmed.safe_rate_per_gpu,
+            **_flat(
+                "rescored_", bracket.model_dump(include={"at_least", "below", "known"}) if bracket else None
+            ),
+            **trial.model_dump(include={"parent", "proposer", "reason", "bottleneck", "evidence"}),
+            "failure": trial.failure and trial.failure.message,
+            **_flat("config.", trial.config),
+        }
+
+
+def trials_csv(report: StudyReport) -> str:
+    return _csv(_trial_rows(report), "study")
+
+
+def probes_csv(report: StudyReport) -> str:
+    rows = (
+        {
+            "study": report.name,
+            "simulated": report.simulated,
+            "trial": run.parent if isinstance(run, Turn) else run.id,
+            "round": run.round if isinstance(run, Turn) else None,
+            "gpus": run.gpus,
+            "load": probe.plan.load,
+            "request_rate_per_gpu": probe.request_rate / run.gpus,
+            **probe.model_dump(
+                include={
+                    "verdict",
+                    "reason",
+                    "duration_s",
+                    "scheduled",
+                    "requests",
+                    "failed",
+                    "pass_rate",
+                    "cut_short",
+                }
+            ),
+            **{
+                column: value
+                for part in ("ttft_ms", "tpot_ms", "e2e_ms", "metrics")
+                for column, value in _flat(f"{part}.", dict(getattr(probe, part) or {})).items()
+            },
+        }
+        for run in (*report.trials, *report.turns)
+        for probe in run.probes
+    )
+    return _csv(rows, "study")
+
+
+def _device_rows(report: FleetReport) -> Iterator[Row]:
+    builds = {group.series: group.build_commit for group in report.health.groups}
+    for device in report.health.devices:
+        about = {"device": device.device_id, "host": device.host, "card": device.name}
+        about |= {"device_flags": " ".join(device.flags)}
+        for result in device.results:
+            yield {
+                **about,
+                **result.model_dump(
+                    mode="json", include={"model_name", "settings", "ran_on", "measured_at", "off"}
+                ),
+                "build_commit": builds.get(result.series),
+                **{
+                    f"{test}_{part}": getattr(getattr(result, test), part, None)
+                    for test in TESTS
+                    for part in ("mean", "std")
+                },
+                "flags": " ".join(result.flags),
+            }
+        if not device.results:
+            yield {**about, "not_measured": "; ".join(finding.text for finding in device.findings)}
+    for each in report.job.skipped if report.job else ():
+        case = {"model_name": each.task.model_name, "settings": str(each.task.case)}
+        yield {"device": each.task.device_id, **case, "not_measured": each.refusal.message}
+
+
+def devices_csv(report: FleetReport) -> str:
+    return _csv(_device_rows(report), "device")

@@ -1,0 +1,111 @@
+"""A study's report: the answer first, then the evidence, then what it takes to repeat it."""
+
+import shlex
+from pathlib import PurePath
+
+from ...core.probe import Percentiles
+from ...core.specfile import to_yaml
+from ..study.wording import describe_time, figure
+from . import study_answer, study_charts, study_trials
+from .document import Block, Bullets, Cell, Charts, Code, Details, Document, Facts, Section, Text, state_badge
+from .study_report import StudyReport
+
+
+def study_document(report: StudyReport) -> Document:
+    model = PurePath(report.model).name if report.model.startswith("/") else report.model
+    subtitle = [
+        model,
+        report.engine_label,
+        report.facts and report.facts.device.kind,
+        describe_time(report.started_at),
+    ]
+    return Document(
+        title=report.name,
+        subtitle=" · ".join(filter(None, subtitle)),
+        badges=[state_badge(report.state), *(Cell(label, "warn") for label in report.labels)],
+        sections=[
+            study_answer.answer(report),
+            study_answer.under_another_slo(report),
+            study_answer.capacity_and_cost(report),
+            _search(report),
+            _under_load(report),
+            study_answer.confirmation_rounds(report),
+            _workload(report),
+            study_trials.trial_table(report),
+            study_trials.failures(report),
+            study_trials.probe_details(report),
+            study_trials.llm_replies(report),
+            _to_repeat(report),
+        ],
+    )
+
+
+def _search(report: StudyReport) -> Section:
+    blocks: list[Block] = []
+    if any(trial.state != "running" for trial in report.trials):
+        blocks.append(Charts([study_charts.progress_chart(report)]))
+    if report.stop_reason:
+        blocks.append(Text(f"Stopped ({report.stop_reason}): {report.stop_evidence}", "quiet"))
+    return Section("Search", blocks)
+
+
+def _under_load(report: StudyReport) -> Section:
+    caption = (
+        "Each mark is a probe: ● held, ✕ failed, ■ undecided. Faint ones are from confirmation. A probe that "
+        "fails is stopped early, so its figures cover only its start; it can also fail by a growing backlog."
+    )
+    return Section(
+        "Under load", [Charts(study_charts.load_charts(report), caption)] if report.load_points else []
+    )
+
+
+def _workload(report: StudyReport) -> Section:
+    def lengths(tokens: Percentiles, mean: float) -> str:
+        return f"p50 {tokens.p50:,.0f}, p95 {tokens.p95:,.0f}, p99 {tokens.p99:,.0f}, mean {mean:,.0f}"
+
+    profile, trace = report.profile, report.study.workload.trace
+    reuse = profile.prefix_reuse
+    facts: dict[str, str | None] = {
+        "Trace": trace if isinstance(trace, str) else "synthetic",
+        "Window": f"{profile.requests:,} requests in {figure(profile.duration_s)} s, "
+        f"{figure(profile.request_rate)} req/s",
+        "Prompt tokens": lengths(profile.prompt_tokens, profile.mean_prompt_tokens),
+        "Output tokens": lengths(profile.output_tokens, profile.mean_output_tokens),
+        "Arrivals": f"burst ratio {profile.burst_ratio:.2f}, interarrival CV {profile.interarrival_cv:.2f}",
+        "Prefix reuse": "unknown" if reuse is None else f"{reuse:.0%} of prompt tokens",
+    }
+    return Section("Workload", [Facts(facts), Charts(study_charts.traffic_charts(report))])
+
+
+def _to_repeat(report: StudyReport) -> Section:
+    known, study, name = report.facts, report.study, shlex.quote(report.name)
+    grants = [run.grant for run in (*report.trials, *report.turns) if run.grant]
+    drivers = {device.driver for grant in grants for device in grant.devices if device.driver}
+    device = known.device if known else None
+    facts: dict[str, str | None] = {
+        "Engine": report.engine_label,
+        "Program": shlex.join(known.program) if known and known.program else None,
+        "Model": report.model,
+        "Model revision": known and known.revision,
+        "Model digest": known.model_fingerprint if known and not known.revision else None,
+        "Device": device and device.kind,
+        "Driver": ", ".join(sorted(drivers)) or None,
+        "Power limit": f"{device.power_limit_w:g} W" if device and device.power_limit_w else None,
+        "Node": known and f"{known.devices_per_node} of these devices, {known.cpus} cores",
+        "Hosts": ", ".join(sorted({grant.hostname for grant in grants})) or None,
+        "Trace digest": report.trace_hash,
+        "Search": f"{study.search.axis} axis, tolerance {study.search.tolerance:.1%}, seed {study.search.seed}",
+        "Ran": f"{describe_time(report.started_at)} to {describe_time(report.updated_at)}",
+        "Report made by": f"fleettune {report.fleettune_version}",
+    }
+    spec = to_yaml(study.model_dump(mode="json", exclude_defaults=True))
+    blocks: list[Block] = [
+        Facts(facts),
+        Bullets([note for note in report.notes if note not in report.caveats]),
+        Details("study-file", "The study file", [Code(spec)]),
+    ]
+    if report.best:
+        blocks.append(
+            Code(f"fleettune verify {name}  # measure the winner again\nfleettune export {name}  # deploy it")
+        )
+    return Section("To repeat it", blocks)

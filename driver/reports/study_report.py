@@ -1,0 +1,135 @@
+"""All that a study's report says, as data."""
+
+from importlib.metadata import version
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.confirmation import Turn
+from ...core.decisions import LlmExchange
+from ...core.ledger import Ledger
+from ...core.outcomes import Outcomes
+from ...core.probe import Verdict
+from ...core.record import Record
+from ...core.slo import Slo
+from ...core.trial import Trial
+from ..answers.capacity import Capacity, capacity
+from ..answers.questions import Questions
+from ..answers.rescore import Rescored, rescore
+from ..study.evidence import Evidence
+from ..study.inputs import stored_workload
+from ..study.result import StudyResult
+from ..study.secrets import hide, recorded_secrets
+
+_ARRIVAL_BINS = 40
+
+
+class LoadPoint(Record):
+    """One probe. Latencies are at the percentile that the SLO's pass rate names."""
+
+    trial: int
+    round: int | None
+    request_rate_per_gpu: float
+    verdict: Verdict
+    pass_rate: float | None
+    ttft_ms: float | None
+    ttft_share: float | None
+    """Of each request's own limit."""
+    tpot_ms: float | None
+    e2e_ms: float | None
+
+
+class Traffic(Record):
+    """The search window."""
+
+    prompt_tokens: list[float]
+    """Percentiles 0 to 100, as is the next."""
+    output_tokens: list[float]
+    request_rates: list[float]
+    """In equal spans of time."""
+
+
+class StudyReport(StudyResult):
+    started_at: float
+    updated_at: float
+    fleettune_version: str
+    """That made the report."""
+    held_out: bool
+    llm_exchanges: list[LlmExchange]
+    load_points: list[LoadPoint]
+    """Of the trials that `charted` names, confirmation included."""
+    traffic: Traffic
+    questions: Questions
+    rescored: Rescored | None
+    capacity: Capacity | None
+
+
+def charted(result: StudyResult) -> dict[str, Trial]:
+    """The config that matters most, and the one to hold it against, by what they are called."""
+    best, baseline, closest = result.best, result.baseline, result.closest
+    leads = "winner" if result.state == "done" else "best so far"
+    first = {leads: best} if best and not best.is_baseline else {}
+    if closest and not closest.is_baseline:
+        first = {"runner-up" if best else "closest": closest}
+    return first | ({"baseline": baseline} if baseline else {})
+
+
+def read_study_report(ledger: Ledger, name: str, questions: Questions | None = None) -> StudyReport:
+    evidence, asked = Evidence(ledger, name), questions or Questions()
+    result, queued = evidence.result, evidence.state.queued
+    slo = asked.other_slo(result.study.slo)
+    rescored = rescore(evidence, slo) if slo else None
+    sizing = asked.target_rate or asked.gpu_price
+    return StudyReport(
+        **dict(result),
+        started_at=evidence.started_at,
+        updated_at=evidence.updated_at,
+        fleettune_version=version("fleettune"),
+        held_out=queued.held_out,
+        llm_exchanges=hide(evidence.state.exchanges, recorded_secrets(queued.study.engine)),
+        load_points=[point for trial in charted(result).values() for point in _load_points(evidence, trial)],
+        traffic=_traffic(ledger, name),
+        questions=asked,
+        rescored=rescored,
+        capacity=capacity(evidence, asked.target_rate, asked.gpu_price, rescored) if sizing else None,
+    )
+
+
+def _load_points(evidence: Evidence, trial: Trial) -> list[LoadPoint]:
+    return [
+        LoadPoint(
+            trial=trial.id,
+            round=run.round if isinstance(run, Turn) else None,
+            request_rate_per_gpu=probe.request_rate / run.gpus,
+            verdict=probe.verdict,
+            pass_rate=probe.pass_rate,
+            **_latencies(outcomes, evidence.result.study.slo),
+        )
+        for run in (trial, *evidence.turns(trial))
+        for probe, outcomes in evidence.probes(run)
+        if outcomes and probe.verdict != "void"
+    ]
+
+
+def _latencies(outcomes: Outcomes, slo: Slo) -> dict[str, float | None]:
+    def at_pass_rate(values: NDArray[np.float64]) -> float | None:
+        known = values[~np.isnan(values)]
+        return float(np.quantile(known, slo.pass_rate, method="inverted_cdf")) if len(known) else None
+
+    return {
+        "ttft_ms": at_pass_rate(outcomes.ttft_ms),
+        "ttft_share": at_pass_rate(outcomes.ttft_ms / slo.ttft_limits_ms(outcomes.prompt_tokens)),
+        "tpot_ms": at_pass_rate(outcomes.tpot_ms),
+        "e2e_ms": at_pass_rate(outcomes.e2e_ms),
+    }
+
+
+def _traffic(ledger: Ledger, name: str) -> Traffic:
+    window = stored_workload(ledger, name).search
+    trace, bins = window.trace, min(_ARRIVAL_BINS, max(len(window.trace) // 4, 1))
+    counts, _ = np.histogram(trace.at_s, bins, (0, window.duration_s))
+    return Traffic(
+        prompt_tokens=np.percentile(trace.prompt_tokens, range(101)).tolist(),
+        output_tokens=np.percentile(trace.output_tokens, range(101)).tolist(),
+        request_rates=(counts * bins / window.duration_s).tolist(),
+    )

@@ -1,0 +1,131 @@
+"""What a study tried: each trial, its probes, the failures, and what the LLM said."""
+
+from ...core.probe import Percentiles, Probe
+from ...core.trial import Trial
+from ..study.wording import counted, describe_config, describe_score, figure
+from .document import Block, Cell, Code, Details, Facts, Section, Table, Text, Tone
+from .study_report import StudyReport, charted
+
+MOST_ROWS = 1000
+MOST_DETAILS = 40
+_VERDICT_TONES: dict[str, Tone] = {"feasible": "good", "infeasible": "bad"}
+
+
+def _left_out(total: int, most: int, what: str) -> list[Block]:
+    return (
+        [Text(f"{total - most:,} more {what} are in the CSV and JSON forms.", "quiet")]
+        if total > most
+        else []
+    )
+
+
+def _foremost(report: StudyReport, most: int) -> list[Trial]:
+    """The winner and the baseline, then the highest scores, in the order of their trials."""
+    named = {trial.id for trial in charted(report).values()}
+    ranked = sorted(
+        report.trials, key=lambda trial: (trial.id not in named, -(trial.request_rate_per_gpu or 0))
+    )
+    return sorted(ranked[:most], key=lambda trial: trial.id)
+
+
+def trial_table(report: StudyReport) -> Section:
+    if not report.trials:
+        return Section("Trials", [])
+    by_id = {trial.id: trial for trial in report.trials}
+    rows = []
+    for trial in _foremost(report, MOST_ROWS):
+        parent = by_id.get(trial.parent or 0)
+        is_best = bool(report.best and report.best.id == trial.id)
+        tone: Tone = "good" if is_best else "bad" if trial.state == "failed" else "plain"
+        change = describe_config(trial.config, parent.config if parent else None)
+        rows.append(
+            [
+                str(trial.id),
+                Cell(change, is_code=True, note=f"from trial {parent.id}" if parent else ""),
+                Cell(describe_score(trial), tone, f"on {trial.gpus} GPUs" if trial.gpus > 1 else ""),
+                figure(trial.gpu_seconds / 60),
+                Cell(trial.reason, note=f"proposed by: {trial.proposer}"),
+                trial.bottleneck and Cell(trial.bottleneck, note=trial.evidence or ""),
+            ]
+        )
+    unit = Cell(report.unit, note="simulated" if report.simulated else "")
+    key = "Scores are the search's own. ≥ is a lower bound; < failed at the rate that it had to beat."
+    blocks: list[Block] = [
+        Table(["Trial", "Change", unit, "GPU-min", "Why it was tried", "Diagnosis"], rows),
+        Text(key, "quiet"),
+    ]
+    return Section("Trials", blocks + _left_out(len(report.trials), MOST_ROWS, "trials"))
+
+
+def _name(report: StudyReport, run: Trial) -> str:
+    number = getattr(run, "round", None)
+    return f"Trial {run.parent}, round {number}" if number else f"Trial {run.id}"
+
+
+def failures(report: StudyReport) -> Section:
+    failed = [(run, run.failure) for run in (*report.trials, *report.turns) if run.failure]
+    blocks: list[Block] = []
+    for run, failure in failed[:MOST_DETAILS]:
+        what = f"{_name(report, run)} ({describe_config(run.config)}) failed in its {failure.phase}"
+        blocks.append(Text(f"{what} ({failure.kind}): {failure.message}", "bad"))
+        if failure.log_lines:
+            blocks.append(Code("\n".join(failure.log_lines)))
+        if failure.log_path:
+            host = f" on {run.grant.hostname}" if run.grant else ""
+            blocks.append(Text(f"The whole log{host}: {failure.log_path}", "quiet"))
+    return Section("Failures", blocks + _left_out(len(failed), MOST_DETAILS, "failures"))
+
+
+def _latency(figures: Percentiles | None) -> str | None:
+    return f"{figure(figures.p50)} / {figure(figures.p95)}" if figures else None
+
+
+def _probe_row(probe: Probe, gpus: int) -> list[str | Cell | None]:
+    missed = ", ".join(f"{reason} {count}" for reason, count in probe.miss_reasons.items())
+    errors = [f"{count} × {message}" for message, count in probe.errors.items()]
+    return [
+        figure(probe.request_rate / gpus),
+        Cell(probe.verdict, _VERDICT_TONES.get(probe.verdict, "warn"), "stopped early" * probe.cut_short),
+        None if probe.pass_rate is None else f"{probe.pass_rate:.1%}",
+        _latency(probe.ttft_ms),
+        _latency(probe.tpot_ms),
+        Cell(probe.reason, note="; ".join(filter(None, (missed, *errors, *probe.warnings)))),
+    ]
+
+
+def probe_details(report: StudyReport) -> Section:
+    latencies = (Cell(f"{name} ms", note="p50 / p95") for name in ("TTFT", "TPOT"))
+    headers = [f"Offered {report.unit}", "Verdict", "Passed", *latencies, "Reason"]
+    blocks: list[Block] = []
+    for run in (*_foremost(report, MOST_DETAILS), *report.turns):
+        if not run.probes:
+            continue
+        engine, grant, name = run.engine, run.grant, _name(report, run)
+        facts = {
+            "Config": describe_config(run.config),
+            "Chosen by the engine": describe_config(engine.effective)
+            if engine and engine.effective
+            else None,
+            "Ran on": grant and f"{grant.hostname}: {', '.join(device.uuid for device in grant.devices)}",
+            "Node shared with": (grant and ", ".join(grant.shared_with)) or None,
+            "Launch": engine and f"{figure(engine.launch_s)} s",
+            "KV cache": f"{engine.kv_cache_tokens:,} tokens" if engine and engine.kv_cache_tokens else None,
+            "Log": engine and engine.log_path,
+        }
+        table = Table(headers, [_probe_row(probe, run.gpus) for probe in run.probes])
+        summary = f"{name}: {describe_score(run)}, from {counted(len(run.probes), 'probe')}"
+        kind = "turn" if hasattr(run, "round") else "trial"
+        blocks.append(Details(f"{kind}-{run.id}", summary, [Facts(facts), table]))
+    return Section("Probes", blocks + _left_out(len(report.trials), MOST_DETAILS, "trials' probes"))
+
+
+def llm_replies(report: StudyReport) -> Section:
+    blocks: list[Block] = [
+        Details(
+            f"llm-{number}",
+            f"For trial {exchange.for_trial}{': the call failed' * bool(exchange.error)}",
+            [Code(exchange.error or exchange.reply or "")],
+        )
+        for number, exchange in enumerate(report.llm_exchanges[:MOST_DETAILS])
+    ]
+    return Section("LLM replies", blocks + _left_out(len(report.llm_exchanges), MOST_DETAILS, "replies"))

@@ -1,0 +1,42 @@
+"""A study's result, with the requests that it rests on."""
+
+from collections import defaultdict
+
+from ...core.confirmation import Turn
+from ...core.ledger import Ledger
+from ...core.outcomes import Outcomes
+from ...core.probe import Probe
+from ...core.trial import Trial
+from .result import read_entries, study_result
+
+
+class Evidence:
+    """Requests are read when they are asked for, so the ledger must still be open."""
+
+    def __init__(self, ledger: Ledger, name: str) -> None:
+        self.ledger = ledger
+        self.state, run_state, entries = read_entries(ledger, name)
+        self.result = study_result(name, self.state, run_state)
+        self.name, self.started_at, self.updated_at = name, entries[0].at, entries[-1].at
+        self._seqs: defaultdict[tuple[bool, int], list[int]] = defaultdict(list)
+        for entry in entries:
+            if entry.event["type"] == "probe_ended":
+                self._seqs[_key(self.state.runs[entry.event["launch"]])].append(entry.seq)
+
+    def probes(self, run: Trial) -> list[tuple[Probe, Outcomes | None]]:
+        return [
+            (probe, Outcomes.from_bytes(rows) if (rows := self.ledger.rows(self.name, seq)) else None)
+            for probe, seq in zip(run.probes, self._seqs[_key(run)], strict=True)
+        ]
+
+    def turns(self, trial: Trial) -> list[Turn]:
+        """Its rounds of confirmation that ran to their end."""
+        return [
+            turn
+            for turn in self.result.turns
+            if turn.parent == trial.id and turn.state in ("done", "failed") and turn.search_end != "budget"
+        ]
+
+
+def _key(run: Trial) -> tuple[bool, int]:
+    return isinstance(run, Turn), run.id
