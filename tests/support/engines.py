@@ -9,6 +9,14 @@ A100 = Device(uuid="GPU-0", name="NVIDIA A100-SXM4-80GB", is_gpu=True, memory_gi
 L4 = Device(uuid="GPU-0", name="NVIDIA L4", is_gpu=True, memory_gib=22.5)
 CPU = Device(uuid="CPU-0", name="cpu", is_gpu=False, memory_gib=16)
 
+VLLM_ON_A_CPU = {
+    "enforce_eager": True,
+    "dtype": "float32",
+    "--max-model-len": 512,
+    "kv-cache-memory-bytes": "48M",
+    "block-size": 32,
+}
+
 
 def dense(layers, hidden, heads, kv_heads, inner, vocab, positions, **more):
     return {

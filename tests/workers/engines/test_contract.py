@@ -11,18 +11,10 @@ from fleettune.core.errors import InputError
 from fleettune.core.outcomes import Outcomes, Status
 from fleettune.core.probe import ProbePlan
 from fleettune.workers.gguf_build import DEMO_MODEL
-from support.engines import make_study
+from support.engines import VLLM_ON_A_CPU, make_study
 from support.sessions import own_node, scripted_study, stand_in_study
 
 pytestmark = pytest.mark.live
-
-VLLM_ON_A_CPU = {
-    "enforce_eager": True,
-    "dtype": "float32",
-    "--max-model-len": 512,
-    "kv-cache-memory-bytes": "48M",
-    "block-size": 32,
-}
 
 
 def adapter(kind, tmp_path):
