@@ -21,8 +21,8 @@ class ProbePlan(Record):
     min_lifetimes: float = 0
     """To pass, it must last this many times as long as its median request, or a queue has no time to grow."""
     max_duration_s: float = 600
-    stop: Literal["never", "certain"] = "certain"
-    """`certain` stops the probe as soon as it cannot pass."""
+    stop: Literal["never", "certain", "sequential"] = "certain"
+    """`certain` stops the probe as soon as it cannot pass, and `sequential` once it is very unlikely to."""
     after_stop: AfterStop = "drain"
 
 

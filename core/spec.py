@@ -56,6 +56,12 @@ class Search(Spec):
     """False leaves every proposal to the LLM, unguided, for ablations."""
     refine: bool = False
     """Go on with local search after the harness would stop."""
+    use_model: bool = True
+    """Let the engine model, fitted to the study's probes, advise on what to try. It covers vLLM and SGLang."""
+    warm_start: bool = True
+    """Try what won in similar studies of the ledger."""
+    sequential: bool = True
+    """Give up a trial's probe once it is very unlikely to pass. False waits until it cannot."""
     parallel: int = Field(1, ge=1, le=64)
     """Trials that may run at once."""
     confirm_rounds: int = Field(3, ge=0, le=10)

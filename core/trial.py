@@ -15,6 +15,7 @@ SearchEnd = Literal[
     "ceiling",  # passed at the highest load allowed
     "floor",  # no load passed
     "outraced",  # failed at the rate that it had to beat; lower ones were not tried
+    "outclassed",  # left with a wide bracket, since the model expects another config to beat all of it
     "undecided",  # no load that held had enough requests
     "void",  # the client could not keep up
     "budget",
@@ -24,6 +25,17 @@ SearchEnd = Literal[
 class Diagnosis(Record):
     bottleneck: Bottleneck
     evidence: str
+
+
+class Forecast(Record):
+    """What the engine model expected of a config before its trial. It is never reported as a score."""
+
+    rate: float
+    """Requests per second over all its GPUs."""
+    deviation: float
+    """Of the true rate from it, in logarithms."""
+    fit_error: float | None = None
+    """Mean relative error of the model on the latencies that it was fitted to. None before any probe."""
 
 
 class Proposal(Record):
@@ -38,6 +50,7 @@ class Proposal(Record):
     """Requests per second over all its GPUs. The rate search starts here; it is never reported as a score."""
     race: bool = False
     """Probe first at the rate that it must beat, and drop it if it fails there."""
+    forecast: Forecast | None = None
 
 
 class Trial(Proposal):

@@ -22,6 +22,9 @@ FAILURES: dict[MissReason, Status] = {
 BACKLOG_MIN_REQUESTS = 16
 BACKLOG_SLOPE = 0.02
 ERRORS_KEPT = 5
+_LOOKS = (0.05, 0.1, 0.2, 0.3, 0.45, 0.6)
+_RUN_ALLOWANCE = 1.2
+_FEWEST_MISSES = 8
 
 
 def misses(outcomes: Outcomes, slo: Slo, now_s: float = 0) -> dict[MissReason, Mask]:
@@ -49,12 +52,30 @@ def misses_allowed(requests: int, slo: Slo) -> int:
     return math.floor(requests * (1 - slo.pass_rate) + 1e-9)
 
 
-def should_stop(plan: ProbePlan, slo: Slo, outcomes: Outcomes, now_s: float) -> bool:
-    """Whether a running probe should send no more."""
+def looks(plan: ProbePlan, slo: Slo, scheduled: int) -> list[tuple[int, int]]:
+    """Pairs of a count of leading requests, and the misses among them above which the probe stops.
+
+    Misses come in runs, so a binomial bound would stop probes that only met one burst early. The bound grows
+    as the root of the share played instead: a fifth of the probe may use over half of all misses allowed.
+    """
     if plan.stop == "never":
-        return False
-    allowed = misses_allowed(max(len(outcomes), plan.min_requests), slo)
-    return int(any_miss(misses(outcomes, slo, now_s)).sum()) > allowed
+        return []
+    allowed = misses_allowed(max(scheduled, plan.min_requests), slo)
+    early = [
+        (int(share * scheduled), max(math.ceil(_RUN_ALLOWANCE * allowed * math.sqrt(share)), _FEWEST_MISSES))
+        for share in (_LOOKS if plan.stop == "sequential" else ())
+    ]
+    return [*((count, most) for count, most in early if most < allowed), (scheduled, allowed)]
+
+
+def _failed_look(plan: ProbePlan, slo: Slo, missed: Mask) -> tuple[int, int] | None:
+    failed = ((count, most) for count, most in looks(plan, slo, len(missed)) if missed[:count].sum() > most)
+    return next(failed, None)
+
+
+def should_stop(plan: ProbePlan, slo: Slo, outcomes: Outcomes, now_s: float) -> bool:
+    """Whether a running probe should send no more. Once true it stays true, however seldom it is asked."""
+    return _failed_look(plan, slo, any_miss(misses(outcomes, slo, now_s))) is not None
 
 
 def backlog_growing(outcomes: Outcomes) -> bool:
@@ -69,22 +90,32 @@ def backlog_growing(outcomes: Outcomes) -> bool:
         return False
     waits_s = np.array_split(outcomes.ttft_ms[known] / 1000, 4)
     times_s = np.array_split(outcomes.at_s[known], 4)
-    medians = np.array([np.median(quarter) for quarter in waits_s])
-    elapsed_s = np.median(times_s[-1]) - np.median(times_s[0])
+    medians = np.array([quantiles(quarter, 0.5)[0] for quarter in waits_s])
+    elapsed_s = quantiles(times_s[-1], 0.5)[0] - quantiles(times_s[0], 0.5)[0]
     # A stable queue wanders by about √n service times in the time that it takes to serve n.
     least_slope = max(BACKLOG_SLOPE, 0.75 / math.sqrt(known.sum()))
     return bool(
         np.all(np.diff(medians) > 0)
         and 0 < least_slope * elapsed_s < medians[-1] - medians[0]
-        and np.percentile(waits_s[-1], 25) > np.percentile(waits_s[0], 75)
+        and quantiles(waits_s[-1], 0.25)[0] > quantiles(waits_s[0], 0.75)[0]
     )
+
+
+def quantiles(values: NDArray[np.float64], *shares: float) -> list[float]:
+    """As `np.quantile`, whose fixed cost is most of the time that a simulated probe takes."""
+    ordered, last = np.sort(values), len(values) - 1
+    places = [(share * last, int(share * last)) for share in shares]
+    return [
+        float(ordered[below] + (place - below) * (ordered[min(below + 1, last)] - ordered[below]))
+        for place, below in places
+    ]
 
 
 def percentiles(values: NDArray[np.float64]) -> Percentiles | None:
     known = values[~np.isnan(values)]
     if not len(known):
         return None
-    p50, p95, p99 = np.percentile(known, [50, 95, 99])
+    p50, p95, p99 = quantiles(known, 0.5, 0.95, 0.99)
     return Percentiles(p50=p50, p95=p95, p99=p99)
 
 
@@ -106,7 +137,7 @@ def judge(
     # A request that we cancelled while it could still pass says nothing either way.
     judged = int((sent & (missed | (status != Status.CANCELLED))).sum())
     growing = backlog_growing(outcomes)
-    verdict, reason = _verdict(plan, slo, playback, int(missed.sum()), judged, growing)
+    verdict, reason = _verdict(plan, slo, playback, missed, judged, growing)
     e2e_ms = percentiles(outcomes.e2e_ms[status == Status.COMPLETE])
     latency_s = e2e_ms.p50 / 1000 if e2e_ms else 0
     too_brief = verdict == "feasible" and duration_s < plan.min_lifetimes * latency_s
@@ -144,9 +175,9 @@ def judge(
 
 
 def _verdict(
-    plan: ProbePlan, slo: Slo, playback: Playback, missed: int, judged: int, growing: bool
+    plan: ProbePlan, slo: Slo, playback: Playback, has_missed: Mask, judged: int, growing: bool
 ) -> tuple[Verdict, str]:
-    scheduled = len(playback.outcomes)
+    scheduled, missed = len(playback.outcomes), int(has_missed.sum())
     if playback.client_fault:
         return "void", playback.client_fault
     if playback.stalled:
@@ -155,6 +186,13 @@ def _verdict(
     allowed = misses_allowed(max(scheduled, plan.min_requests), slo)
     if missed > allowed:
         return "infeasible", f"{missed} of {judged} requests missed, and {allowed} may"
+    # A probe that was played to its end all the same is judged whole.
+    if judged < scheduled and (look := _failed_look(plan, slo, has_missed)):
+        early = int(has_missed[: look[0]].sum())
+        return (
+            "infeasible",
+            f"{early} of the first {look[0]} requests missed, and {allowed} of {scheduled} may",
+        )
     if growing:
         return "infeasible", "the backlog kept growing"
     if judged < max(scheduled, plan.min_requests):

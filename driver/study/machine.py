@@ -26,8 +26,8 @@ def next_order(setup: Setup, state: StudyState) -> ev.Event | None:
             return _probe_or_end(setup, state, name)
         if launch.phase != "releasing" and budget.gpu_seconds_left(setup, state) <= 0:
             return _end_launch(setup, state, name, "done", "budget")
-    if fault := _persistent_node_fault(state):
-        return None if state.open else ev.StudyEnded(state="failed", error=fault)
+    if fault := _persistent_node_fault(setup, state):
+        return None if state.open else ev.StudyEnded(state="interrupted", error=fault)
     if state.stop is None:
         return _search(setup, state)
     return None if state.open else _confirm(setup, state)
@@ -76,18 +76,22 @@ def _end_launch(
     return ended.replace(diagnosis=diagnose(setup.study, setup.space, setup.workload.profile, run))
 
 
-def _persistent_node_fault(state: StudyState) -> str | None:
+def _persistent_node_fault(setup: Setup, state: StudyState) -> str | None:
+    # One lost node ends every parallel trial at once.
+    limit = NODE_FAILURES_IN_A_ROW + setup.study.search.parallel - 1
     ended = [run for run in state.runs.values() if run.state != "running"]
-    recent = ended[max(state.ended_before_resume, len(ended) - NODE_FAILURES_IN_A_ROW) :]
+    recent = ended[max(state.ended_before_resume, len(ended) - limit) :]
     faults = [run.failure.message for run in recent if run.failure and run.failure.kind == "node"]
-    if len(faults) < NODE_FAILURES_IN_A_ROW:
+    if len(faults) < limit:
         return None
     return f"{len(faults)} launches in a row failed through no fault of their config. The last: {faults[-1]}"
 
 
 def _search(setup: Setup, state: StudyState) -> ev.Event | None:
     study = setup.study
-    if state.question or len(state.open) >= study.search.parallel:
+    # A proposal that queued for devices would be stale by the time that it got them.
+    queueing = any(launch.phase == "waiting" for launch in state.open.values())
+    if state.question or queueing or len(state.open) >= study.search.parallel:
         return None
     trials = [trial for trial in state.trials if trial.state != "interrupted"]
     if not trials and not state.trials and not study.search.skip_baseline:

@@ -50,6 +50,8 @@ class Setup:
             min_requests=max(self.study.min_requests, lasting),
             min_lifetimes=0 if at_cap else MIN_LIFETIMES,
             max_duration_s=search.max_probe_s,
+            # The figures that users plan with rest on no guess.
+            stop="sequential" if search.sequential and not round_number else "certain",
             after_stop=search.after_stop,
         )
 

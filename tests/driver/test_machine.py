@@ -156,7 +156,7 @@ def test_a_failure_of_the_node_is_tried_again_and_costs_no_trial():
 def test_a_node_that_always_fails_ends_the_study_with_its_message():
     setup = simulated_setup(**NARROW)
     result = run_virtual(setup, failing_when(setup, lambda *_: failure("node")))
-    assert result.state == "failed" and "a node fault" in result.error
+    assert result.state == "interrupted" and "a node fault" in result.error
 
 
 def test_a_winner_that_does_not_hold_again_gives_way_to_the_baseline():

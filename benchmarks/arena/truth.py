@@ -1,0 +1,161 @@
+"""Every legal config's true capacity: on the engine without noise, and on traffic that no tuner sees."""
+
+import hashlib
+import json
+import math
+import statistics
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from fleettune.core.engines.facts import Failure
+from fleettune.core.probe import ProbePlan
+from fleettune.core.verdict import backlog_growing, misses_allowed, quantiles
+from fleettune.driver.study.setup import MIN_LIFETIMES
+
+from .engine import ArenaEngine, Load
+from .scenarios import Scenario
+
+CACHE = Path(__file__).with_name("optima")
+FIRST_TRACE = 1000
+STAGES = ((1, 0.0), (4, 0.8), (16, 0.92))
+"""How many traces a config is measured on, if it has reached this share of the best so far."""
+RUNG = 1.04
+NEAR = 0.97
+
+
+@dataclass(frozen=True)
+class Truth:
+    rates: dict[str, float]
+    """Requests per second per GPU, by the values of the knobs."""
+
+    @property
+    def optimum(self) -> float:
+        return max(self.rates.values())
+
+    def share(self, key: str | None) -> float:
+        return self.rates[key] / self.optimum if key else 0.0
+
+
+def key_of(space, config) -> str:
+    return " ".join(str(space.value(config, knob.flag)) for knob in space.knobs)
+
+
+@cache
+def truth_of(scenario: Scenario) -> Truth:
+    path = CACHE / f"{scenario.name}.json"
+    digest = hashlib.sha256(f"{scenario} {scenario.hardware}".encode()).hexdigest()[:16]
+    if not path.exists() or json.loads(path.read_text())["scenario"] != digest:
+        CACHE.mkdir(exist_ok=True)
+        path.write_text(json.dumps({"scenario": digest, "rates": _exhaust(scenario)}) + "\n")
+    return Truth(json.loads(path.read_text())["rates"])
+
+
+def _exhaust(scenario: Scenario) -> dict[str, float]:
+    space, workload = scenario.arranged(FIRST_TRACE)
+    engines = {
+        key_of(space, config): ArenaEngine(scenario.hardware, space, workload, config, None)
+        for config in space.configs()
+    }
+    rates = dict.fromkeys(engines, 0.0)
+    logs: dict[str, list[float]] = {
+        key: [] for key, engine in engines.items() if not isinstance(engine.launch(), Failure)
+    }
+    done = 0
+    for traces, share in STAGES:
+        # Each TP's best stay in, since a trace's luck differs most between loads.
+        best = {engines[key].served.gpus: key for key in sorted(logs, key=rates.get)}
+        top = max(rates.values())
+        keys = [
+            key
+            for key in logs
+            if len(logs[key]) == done
+            and rates[key] >= share * max(rates[best[engines[key].served.gpus]], 0.9 * top)
+        ]
+        for number in range(done, traces):
+            trace, last = _Trace(scenario, FIRST_TRACE + number), workload.rate_at_load_one
+            for key in keys:
+                guess = math.exp(statistics.fmean(logs[key])) if logs[key] else last
+                capacity = trace.capacity(engines[key], guess)
+                last = capacity or last
+                logs[key].append(math.log(max(capacity, 1e-9)))
+        if done:
+            # The rest are moved by as much as these were by the new traces.
+            shift = statistics.median(
+                statistics.fmean(logs[k]) - statistics.fmean(logs[k][:done]) for k in keys
+            )
+            rates = {key: rate * math.exp(shift) for key, rate in rates.items()}
+        for key in keys:
+            rates[key] = math.exp(statistics.fmean(logs[key])) / engines[key].served.gpus
+        done = traces
+    return {key: round(rate, 4) for key, rate in rates.items()}
+
+
+class _Trace:
+    def __init__(self, scenario: Scenario, seed: int) -> None:
+        space, self._workload = scenario.arranged(seed)
+        self._study = space.study
+        self._loads: dict[tuple[int, int], Load] = {}
+        self._played: dict[tuple, list[tuple[float, range, range]]] = {}
+        self._lowest = math.ceil(math.log(self._study.min_requests / self._study.search.max_probe_s, RUNG))
+
+    def capacity(self, engine: ArenaEngine, guess: float) -> float:
+        """Where the margin crosses zero, between two rungs of a ladder of rates."""
+        rung, stride, held, failed = max(round(math.log(guess, RUNG)), self._lowest), 1, None, None
+        while held is None or failed is None or failed - held > 1:
+            if self._margin(engine, rung) >= 0:
+                held = rung
+            elif (failed := rung) == self._lowest:
+                return 0.0
+            if held is None or failed is None:
+                rung, stride = max(rung + (stride if failed is None else -stride), self._lowest), 2 * stride
+            else:
+                rung = (held + failed) // 2
+        above, below = self._margin(engine, held), self._margin(engine, failed)
+        return RUNG ** (held + above / (above - below))
+
+    def _margin(self, engine: ArenaEngine, rung: int) -> float:
+        """A replay that met neither its slots nor its memory stands for all that differ only in those."""
+        served = engine.served
+        slots, blocks = served.max_running, served.kv_cache_tokens // 16
+        earlier = self._played.setdefault(
+            (served.gpus, served.expert_parallel, served.token_budget, served.long_prefill_tokens, rung), []
+        )
+        for margin, same_slots, same_blocks in earlier:
+            if slots in same_slots and blocks in same_blocks:
+                return margin
+        slo, least_s = self._study.slo, 0
+        while True:
+            load = self._load(rung, least_s)
+            played = engine.play(load, *engine.conditions())
+            outcomes, counts = played.outcomes, played.counts
+            lateness = np.maximum(outcomes.ttft_ms / slo.ttft_ms, outcomes.tpot_ms / slo.tpot_ms)
+            place = len(lateness) - 1 - misses_allowed(len(lateness), slo)
+            margin = 1 / float(np.partition(lateness, place)[place]) - 1
+            if margin >= 0 and backlog_growing(outcomes):
+                margin = -max(margin, 1e-9)
+            wanted_s = MIN_LIFETIMES * quantiles(outcomes.e2e_ms, 0.5)[0] / 1000
+            if margin < 0 or least_s or wanted_s <= load.duration_s:
+                break
+            least_s = min(60 * math.ceil(1.3 * wanted_s / 60), 540)
+        needed = int(1.02 * counts.blocks_max + served.max_tokens / 16)
+        roomy = needed < blocks and not counts.evictions
+        earlier.append(
+            (
+                margin,
+                range(counts.running_max, 2**31 if counts.running_max < slots else slots + 1),
+                range(blocks if counts.groups else needed, 2**31) if roomy else range(blocks, blocks + 1),
+            )
+        )
+        return margin
+
+    def _load(self, rung: int, least_s: int) -> Load:
+        if (rung, least_s) not in self._loads:
+            plan = ProbePlan(
+                load=RUNG**rung / self._workload.rate_at_load_one,
+                min_requests=max(self._study.min_requests, int(RUNG**rung * least_s)),
+            )
+            self._loads[rung, least_s] = Load.of(self._workload.schedule(plan))
+        return self._loads[rung, least_s]
