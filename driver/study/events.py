@@ -12,6 +12,7 @@ from ...core.confirmation import Confirmation, Turn
 from ...core.decisions import AskLlm, StopReason
 from ...core.devices import Grant
 from ...core.engines.facts import EngineFacts, EngineInfo, Failure
+from ...core.precedent import Precedent
 from ...core.probe import Probe, ProbePlan
 from ...core.record import Record
 from ...core.spec import Study
@@ -38,10 +39,18 @@ class StudyQueued(_Event):
     notes: list[str] = []
 
 
+class FilesShipped(_Event):
+    """Follows a submitted study's first event. Its rows are a .tar.gz, the job's working folder."""
+
+    type: Literal["files_shipped"] = "files_shipped"
+    names: list[str]
+
+
 class StudyPrepared(_Event):
     type: Literal["study_prepared"] = "study_prepared"
     facts: EngineFacts
     notes: list[str] = []
+    precedents: list[Precedent] = []
 
 
 class StudyResumed(_Event):
@@ -146,6 +155,7 @@ class StudyEnded(_Event):
 
 Event = (
     StudyQueued
+    | FilesShipped
     | StudyPrepared
     | StudyResumed
     | TrialStarted

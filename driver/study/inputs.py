@@ -35,9 +35,9 @@ def _digest(source: Path) -> str:
     return hashlib.sha256(json.dumps(read_document(source), sort_keys=True, default=str).encode()).hexdigest()
 
 
-def queue_study(writer: Writer, checked: CheckedStudy) -> StudyState:
+def queued_event(checked: CheckedStudy) -> ev.StudyQueued:
     workload, source = checked.workload, checked.source
-    queued = ev.StudyQueued(
+    return ev.StudyQueued(
         study=checked.study,
         source=str(source) if source else None,
         source_digest=_digest(source) if source else None,
@@ -47,8 +47,13 @@ def queue_study(writer: Writer, checked: CheckedStudy) -> StudyState:
         salt=secrets.randbits(48),
         notes=[*checked.notes, *workload.notes],
     )
+
+
+def queue_study(writer: Writer, checked: CheckedStudy) -> StudyState:
+    queued = queued_event(checked)
     state = StudyState(queued, notes=list(queued.notes))
-    writer.append(queued.model_dump(mode="json"), "queued", summary_details(state), workload.to_bytes())
+    rows = checked.workload.to_bytes()
+    writer.append(queued.model_dump(mode="json"), "queued", summary_details(state), rows)
     return state
 
 

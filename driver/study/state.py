@@ -9,6 +9,7 @@ from ...core.decisions import AskLlm, LlmExchange
 from ...core.engines.facts import EngineFacts
 from ...core.errors import FleettuneError
 from ...core.ledger import RunState
+from ...core.precedent import Precedent
 from ...core.probe import ProbePlan
 from ...core.trial import Trial
 from . import events as ev
@@ -29,6 +30,7 @@ class StudyState:
     queued: ev.StudyQueued
     facts: EngineFacts | None = None
     notes: list[str] = field(default_factory=list)
+    precedents: list[Precedent] = field(default_factory=list)
     runs: dict[str, Trial] = field(default_factory=dict)
     """Trials and turns, by launch, in order."""
     open: dict[str, Launch] = field(default_factory=dict)
@@ -70,6 +72,7 @@ class StudyState:
             case ev.StudyPrepared():
                 self.facts = event.facts
                 self.notes += event.notes
+                self.precedents = event.precedents
             case ev.StudyResumed():
                 self.abandon_launches()
                 self.ended = None
