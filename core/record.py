@@ -1,8 +1,8 @@
 """The two kinds of frozen model: what users write, and what fleettune stores."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, ValidatorFunctionWrapHandler, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationInfo, ValidatorFunctionWrapHandler, field_validator
 
 ConfigValue = bool | int | float | str
 Config = dict[str, ConfigValue]
@@ -19,6 +19,14 @@ class Spec(_Frozen):
     """Written by a user, so an unknown key is a mistake."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _choice_in_any_case(cls, given: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if not isinstance(given, str) or get_origin(kind) is not Literal:
+            return given
+        return next((choice for choice in get_args(kind) if choice == given.strip().lower()), given)
 
     @field_validator("*", mode="wrap")
     @classmethod

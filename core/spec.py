@@ -1,9 +1,10 @@
 """A study as the user writes it."""
 
 import math
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_validator
 
 from .engines.spec import EngineSpec
 from .record import Spec
@@ -12,7 +13,15 @@ from .traces.spec import WorkloadSpec
 
 Axis = Literal["sample", "time"]
 AfterStop = Literal["drain", "cancel", "relaunch"]
-Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=100)]
+
+
+def _plain_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.+-]*", name):
+        raise ValueError("must start with a letter or digit, and hold only those and . + - _, with no spaces")
+    return name
+
+
+Name = Annotated[str, Field(max_length=100), AfterValidator(_plain_name)]
 
 
 class Hardware(Spec):
