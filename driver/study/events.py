@@ -46,6 +46,18 @@ class FilesShipped(_Event):
     names: list[str]
 
 
+class StudyWaiting(_Event):
+    """Before it is prepared or resumed, such as for a node that the autoscaler is adding."""
+
+    type: Literal["study_waiting"] = "study_waiting"
+    reason: str
+
+
+class StudyNoted(_Event):
+    type: Literal["study_noted"] = "study_noted"
+    note: str
+
+
 class StudyPrepared(_Event):
     type: Literal["study_prepared"] = "study_prepared"
     facts: EngineFacts
@@ -118,6 +130,8 @@ class LaunchEnded(_Event):
 class DevicesReleased(_Event):
     type: Literal["devices_released"] = "devices_released"
     launch: str
+    shared_with: list[str] | None = None
+    """All who held other devices of the node at any time."""
 
 
 class Heartbeat(_Event):
@@ -156,6 +170,8 @@ class StudyEnded(_Event):
 Event = (
     StudyQueued
     | FilesShipped
+    | StudyWaiting
+    | StudyNoted
     | StudyPrepared
     | StudyResumed
     | TrialStarted

@@ -39,6 +39,8 @@ class StudyState:
     exchanges: list[LlmExchange] = field(default_factory=list)
     stop: ev.SearchStopped | None = None
     ended: ev.StudyEnded | None = None
+    waiting_for: str | None = None
+    """What the study as a whole waits for, until its next event."""
     resumes: int = 0
     ended_before_resume: int = 0
 
@@ -60,15 +62,23 @@ class StudyState:
 
     @property
     def run_state(self) -> RunState:
+        if self.waiting_for:
+            return "queued"
         if self.ended:
             return self.ended.state
         return "running" if any(run.grant for run in self.runs.values()) else "queued"
 
     def apply(self, event: ev.Event) -> None:
         # A new driver's clock says nothing of when the last one's devices were freed.
-        if not isinstance(event, ev.StudyResumed):
+        if not isinstance(event, ev.StudyResumed | ev.StudyWaiting):
             self._count_gpu_time(event.clock_s)
+        self.waiting_for = None
         match event:
+            case ev.StudyWaiting():
+                self.abandon_launches()
+                self.waiting_for = event.reason
+            case ev.StudyNoted():
+                self.notes.append(event.note)
             case ev.StudyPrepared():
                 self.facts = event.facts
                 self.notes += event.notes
@@ -105,6 +115,8 @@ class StudyState:
                 self._enter(event.launch, "releasing")
             case ev.DevicesReleased():
                 del self.open[event.launch]
+                if (grant := self.runs[event.launch].grant) and event.shared_with is not None:
+                    self._change(event.launch, grant=grant.replace(shared_with=event.shared_with))
             case ev.LlmAsked():
                 self.question = event.question
             case ev.LlmAnswered() if self.question:
