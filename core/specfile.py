@@ -128,10 +128,14 @@ def load_spec(path: str | Path, model: type[SpecT]) -> SpecT:
     return parse_spec(read_document(path), model, str(path))
 
 
+def default_name(path: str | Path, otherwise: str) -> str:
+    """A run's name, from that of its file."""
+    return re.sub(r"[^\w.+-]+", "-", Path(path).stem).strip(".+-")[:100] or otherwise
+
+
 def load_study(path: str | Path) -> Study:
     """A study whose relative paths start at its file."""
-    default_name = re.sub(r"[^\w.+-]+", "-", Path(path).stem).strip(".+-")[:100] or "study"
-    study = parse_spec({"name": default_name, **read_document(path)}, Study, str(path))
+    study = parse_spec({"name": default_name(path, "study"), **read_document(path)}, Study, str(path))
     return with_absolute_paths(study, Path(path).resolve().parent)
 
 

@@ -30,11 +30,20 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "request_rate": (float, "Requests per second to generate for a file with no times."),
 }
 _TO_THE_END_S = 1e12
+_FORMATS = "JSON Lines, JSON, CSV or Parquet, gzipped or not."
 
 
 def with_trace_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Puts the argument and flags in place of the command's `workload` parameter, which gets their spec."""
+    return _with_trace(command, typer.Argument(metavar="TRACE", help=_FORMATS))
 
+
+def with_trace_option(command: Callable[..., None]) -> Callable[..., None]:
+    """The same, with the trace given as --trace."""
+    return _with_trace(command, typer.Option(metavar="FILE", help=_FORMATS))
+
+
+def _with_trace(command: Callable[..., None], trace: Any) -> Callable[..., None]:
     def parameter(name: str, annotation: Any, **default: Any) -> inspect.Parameter:
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, annotation=annotation, **default)
 
@@ -44,7 +53,6 @@ def with_trace_flags(command: Callable[..., None]) -> Callable[..., None]:
         command(workload=_workload(trace, flags), **options)
 
     own = inspect.signature(command).parameters
-    trace = typer.Argument(metavar="TRACE", help="JSON Lines, JSON, CSV or Parquet, gzipped or not.")
     parameters = [
         parameter("trace", Annotated[Path, trace]),
         *(each.replace(kind=each.KEYWORD_ONLY) for name, each in own.items() if name != "workload"),

@@ -82,7 +82,11 @@ def _verdict(study: Study, probe: Probe, outcomes: Outcomes | None) -> Verdict:
         client_fault=client_fault(outcomes, plan, study.slo, []),
         stalled=probe.verdict == "infeasible" and bool((outcomes.status == Status.TIMEOUT).any()),
     )
-    return judge(plan, study.slo, playback, duration_s=probe.duration_s, trace_hash=probe.trace_hash).verdict
+    again = judge(plan, study.slo, playback, duration_s=probe.duration_s, trace_hash=probe.trace_hash)
+    # A queue that was growing when its probe was stopped may have been a burst that would clear.
+    if probe.cut_short and again.reason != probe.reason and "backlog" in again.reason:
+        return "undecided"
+    return again.verdict
 
 
 def _bracket(evidence: Evidence, study: Study, run: Trial, trial_id: int) -> Bracket:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ...core.errors import InputError
-from ..output import STDOUT, write_output
-from ..terminal import JsonFlag, LedgerOption, NameArgument, emit, say
+from ..output import STDOUT, check_distinct, write_output
+from ..terminal import JsonFlag, LedgerOption, NameArgument, emit, run_names, say
 
 app = typer.Typer()
 
@@ -22,7 +22,9 @@ def _question(text: str) -> Any:
 
 @app.command()
 def report(
-    name: Annotated[str | None, typer.Argument(help="A study or a bench job.")] = None,
+    name: Annotated[
+        str | None, typer.Argument(help="A study or a bench job.", autocompletion=run_names)
+    ] = None,
     fleet: Annotated[bool, typer.Option("--fleet", help="Every device's newest bench figures.")] = False,
     html: Annotated[Path | None, _file("--html", "One page with charts, which works offline.")] = None,
     markdown: Annotated[Path | None, _file("--markdown", "The same without charts.")] = None,
@@ -54,9 +56,7 @@ def report(
         "probes-csv": probes_csv,
     }
     files = {form: path for form, path in forms.items() if path}
-    targets = [*files.values(), *[STDOUT] * as_json]
-    if len(set(targets)) < len(targets):
-        raise InputError("Two forms would go to the same place. Give each a file of its own.")
+    check_distinct(files.values(), as_json)
     slo = {"ttft_ms": ttft_ms, "tpot_ms": tpot_ms, "e2e_ms": e2e_ms, "pass_rate": pass_rate}
     found = api.report(name, ledger=ledger, target_rate=target_rate, gpu_price=gpu_price, **slo)
     for path, text in [(path, api.render(found, form)) for form, path in files.items()]:

@@ -35,7 +35,8 @@ def _show_block(block: doc.Block) -> None:
 def show_summary(document: doc.Document) -> None:
     badges = ", ".join(badge.text for badge in document.badges)
     show(f"{document.title}: {badges}" if badges else document.title, "bold")
-    show(document.subtitle, "dim")
+    if document.subtitle:
+        show(document.subtitle, "dim")
     for section in document.sections:
         if section.is_summary and section.blocks:
             show(f"\n{section.title}", "bold underline")

@@ -16,6 +16,9 @@ class Cell:
     is_code: bool = False
 
 
+Rows = list[list[str | Cell | None]]
+
+
 @dataclass(frozen=True)
 class Text:
     text: str

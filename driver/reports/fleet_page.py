@@ -20,6 +20,7 @@ from .document import (
     Facts,
     Figures,
     Headline,
+    Rows,
     Section,
     Table,
     Text,
@@ -75,7 +76,7 @@ def _answer(report: FleetReport) -> list[Block]:
         figures["Measured in full"] = Cell(
             f"{job.devices_measured:,} of {job.devices:,}", "warn" if partial else "plain"
         )
-    findings = [
+    findings: Rows = [
         [_device(device), device.name, Cell(_flags([each.flag]), "bad" if device.off else "good"), each.text]
         for device in health.devices
         for each in device.findings
@@ -127,7 +128,7 @@ def device_tables(health: FleetHealth) -> list[Block]:
                 f"build {group.build_commit or 'unknown'}" if (group := groups.get(series)) else "on the CPU"
             )
             headers.append(Cell(each.model_name, note=", ".join(filter(None, (each.settings, build)))))
-        rows = []
+        rows: Rows = []
         for device in devices:
             own = {result.series: result for result in device.results}
             state = Cell(_flags(device.flags) or "ok", "bad" if device.off else "quiet")
@@ -180,14 +181,15 @@ def _skipped(job: BenchResult) -> list[Block]:
     cases: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
     for each in job.skipped:
         cases[each.device, each.refusal.code, each.refusal.message].append(each.task.label)
-    rows = [
+    rows: Rows = [
         [device, ", ".join(labels), Cell(code, "warn"), why] for (device, code, why), labels in cases.items()
     ]
-    return [Table(["Device", "Cases", "Code", "Reason"], rows)] if rows else []
+    unread: list[Block] = [Text(f"Not counted: {failure}", "warn") for failure in job.left_out]
+    return [Table(["Device", "Cases", "Code", "Reason"], rows), *unread] if rows else unread
 
 
 def _warnings(job: BenchResult) -> list[Block]:
-    rows = [
+    rows: Rows = [
         [Cell(each.host, note=each.device_id), each.model_name, "; ".join(each.warnings)]
         for each in job.reports
         if each.warnings

@@ -3,24 +3,24 @@
 import shlex
 
 from ...core.confirmation import Confirmed, Interval
-from ...core.record import Config
 from ...core.trial import Trial
 from ..answers.rescore import describe_bracket
 from ..study.wording import (
     counted,
     describe_closest,
     describe_config,
+    describe_confirmed,
     describe_score,
     describe_value,
     figure,
     percent,
 )
-from .document import Block, Bullets, Cell, Code, Figures, Headline, Section, Table, Text
+from .document import Block, Bullets, Cell, Code, Figures, Headline, Rows, Section, Table, Text
 from .study_report import StudyReport
 
 SIMULATED = (
-    "Simulated. Every figure comes from fleettune's model of the engine, and none from a GPU. "
-    "Measure the config on real hardware before you plan with it."
+    "Simulated: every figure comes from a model of the engine, and none from a GPU. "
+    "Measure before you plan with it."
 )
 UNCONFIRMED = (
     "Unconfirmed. This score is the search's own, on the edge of the SLO, and holds on fresh traffic "
@@ -59,7 +59,11 @@ def gain_cell(gain: Interval) -> Cell:
 def _figures(report: StudyReport) -> dict[str, Cell]:
     figures, again, confirmation = {}, report.measured_again, report.confirmation
     if confirmation and confirmation.gain:
-        label = "Confirmed gain" if confirmation.outcome == "better" else f"Trial {confirmation.winner.trial}"
+        label = (
+            "Confirmed gain"
+            if confirmation.outcome == "better"
+            else f"Trial {confirmation.winner.trial}'s gain"
+        )
         figures[f"{label} over the baseline"] = gain_cell(confirmation.gain)
     if again and (rate := again.request_rate_per_gpu):
         figures[f"Confirmed {report.unit}"] = Cell(figure(rate.value), note=_interval(rate))
@@ -76,8 +80,11 @@ def _figures(report: StudyReport) -> dict[str, Cell]:
 
 
 def _config(report: StudyReport, best: Trial) -> list[Block]:
-    def shown(config: Config, flag: str) -> str:
-        return describe_value(config[flag]) if flag in config else "default"
+    def shown(trial: Trial, flag: str) -> str:
+        if flag in trial.config:
+            return describe_value(trial.config[flag])
+        defaults = report.defaults.get(trial.id, {})
+        return f"{describe_value(defaults[flag])} (default)" if flag in defaults else "default"
 
     baseline = report.baseline
     if baseline is None or best.is_baseline:
@@ -86,12 +93,17 @@ def _config(report: StudyReport, best: Trial) -> list[Block]:
                 f"Trial {best.id}, on {counted(best.gpus, report.device_noun)}: {describe_config(best.config)}"
             )
         ]
-    rows: list[list[str | Cell]] = []
+    rows: Rows = []
     for flag in best.config | baseline.config:
-        before, after = shown(baseline.config, flag), shown(best.config, flag)
+        before, after = shown(baseline, flag), shown(best, flag)
         rows.append([Cell(flag, is_code=True), before, Cell(after, "plain" if after == before else "good")])
     if max(best.gpus, baseline.gpus) > 1:
         rows.append(["GPUs per replica", str(baseline.gpus), str(best.gpus)])
+    again = report.confirmation
+    if again and again.baseline and again.outcome == "better":
+        rows.append(
+            [f"Confirmed {report.unit}", describe_confirmed(again.baseline), describe_confirmed(again.winner)]
+        )
     return [Table(["Flag", "Baseline", f"Trial {best.id}"], rows)]
 
 
@@ -115,7 +127,7 @@ def confirmation_rounds(report: StudyReport) -> Section:
     traffic = "traffic that the search never saw" if confirmation.held_out else "the search's own traffic"
     method = (
         f"Each round is a fresh launch and a rate search on {traffic}. "
-        + "The two configs take turns and play the same requests, and the gain is the mean of their ratios. "
+        + "The two configs take turns and play the same requests, and the gain is the mean ratio. "
         * bool(baseline)
         + "The safe rate is what one more round would exceed 95% of the time."
     )
@@ -129,10 +141,11 @@ def under_another_slo(report: StudyReport) -> Section:
     if (rescored := report.rescored) is None:
         return Section("Under another SLO", [])
     trials = {trial.id: trial for trial in report.trials}
-    rows = [
+    base = report.baseline.config if report.baseline else None
+    rows: Rows = [
         [
             str(each.trial),
-            Cell(describe_config(trials[each.trial].config), is_code=True),
+            Cell(describe_config(trials[each.trial].config, base), is_code=True),
             describe_score(trials[each.trial]),
             Cell(describe_bracket(each), "good" if each.trial == rescored.best else "plain"),
             "; ".join(describe_bracket(turn) for turn in rescored.rounds if turn.trial == each.trial) or None,
@@ -140,7 +153,14 @@ def under_another_slo(report: StudyReport) -> Section:
         ]
         for each in rescored.trials
     ]
-    headers = ["Trial", "Config", "Study's SLO", "This SLO", "In confirmation", "Probes that cannot tell"]
+    headers = [
+        "Trial",
+        "Change from the baseline",
+        "Study's SLO",
+        "This SLO",
+        "In confirmation",
+        "Probes that cannot tell",
+    ]
     limits = (
         f"In {report.unit}{', simulated' * report.simulated}, from the stored requests, and unconfirmed. "
         "Loads and configs were chosen for the study's SLO, and a probe that was stopped early cannot pass. "
@@ -177,10 +197,12 @@ def capacity_and_cost(report: StudyReport) -> Section:
     ):
         if cost:
             figures[label] = (figure(cost), note)
-    basis = "safe rate" if is_safe else "score in the search, which holds only about half the time,"
+    basis = "safe rate" if is_safe else "unconfirmed score"
     notes = [
         f"Extrapolated from one replica: trial {plan.trial}'s {basis} of {figure(plan.rate_per_gpu)} {report.unit}"
-        f"{' under the other SLO' * bool(report.rescored)}.",
+        f"{' under the other SLO' * bool(report.rescored)}."
+        + " Such a score holds only about half the time, so expect to need more."
+        * (not is_safe),
         "It assumes an even split between replicas, traffic like the trace's and the same prefix-cache hits. "
         "It leaves no spare for a lost replica.",
     ]

@@ -85,8 +85,12 @@ def load_charts(report: StudyReport) -> list[Chart]:
     if slo.e2e_ms:
         panels.append((f"End to end {at}, ms", "e2e_ms", 1, slo.e2e_ms))
     return [
-        chart(_marked(report, title), partial(_draw_load, report, *panel), per_row=min(len(panels), 3))
-        for title, *panel in panels
+        chart(
+            _marked(report, title),
+            partial(_draw_load, report, field, scale, limit),
+            per_row=min(len(panels), 3),
+        )
+        for title, field, scale, limit in panels
     ]
 
 
@@ -94,18 +98,24 @@ def _draw_load(report: StudyReport, field: str, scale: float, limit: float, axes
     values = [limit]
     for label, trial in charted(report).items():
         colour = ORANGE if trial.is_baseline else BLUE
-        points = sorted(
-            (point.request_rate_per_gpu, value * scale, point.round is None, point.verdict)
-            for point in report.load_points
+        drawn = [
+            (point, value * scale)
+            for point in sorted(report.load_points, key=lambda point: point.request_rate_per_gpu)
             if point.trial == trial.id and (value := getattr(point, field)) is not None
-        )
-        values += [point[1] for point in points]
-        if searched := [point[:2] for point in points if point[2]]:
-            axes.plot(*zip(*searched, strict=True), color=colour, linewidth=1.3, label=label)
-        for rate, value, in_search, verdict in points:
-            marker = {"feasible": "o", "infeasible": "x"}.get(verdict, "s")
-            size, alpha = (5.5, 1) if in_search else (3.5, 0.5)
-            axes.plot(rate, value, marker, color=colour, markersize=size, alpha=alpha)
+        ]
+        values += [value for _, value in drawn]
+        # A probe that was stopped early has had no time to get as slow as it would, so its line is dotted.
+        for style, name, whole_only in ((":", None, False), ("-", label, True)):
+            line = [
+                (p.request_rate_per_gpu, y) for p, y in drawn if not (p.round or (whole_only and p.cut_short))
+            ]
+            axes.plot(
+                [x for x, _ in line], [y for _, y in line], style, color=colour, linewidth=1.3, label=name
+            )
+        for point, value in drawn:
+            marker = {"feasible": "o", "infeasible": "x"}.get(point.verdict, "s")
+            size, alpha = (3.5, 0.5) if point.round else (5.5, 1)
+            axes.plot(point.request_rate_per_gpu, value, marker, color=colour, markersize=size, alpha=alpha)
     axes.axhline(limit, color=RED, linestyle="--", linewidth=1, label="SLO")
     axes.set(xlabel=f"offered {report.unit}", xlim=(0, None))
     if field == "pass_rate":

@@ -16,7 +16,7 @@ def study_document(report: StudyReport) -> Document:
     subtitle = [
         model,
         report.engine_label,
-        report.facts and report.facts.device.kind,
+        report.facts.device.kind if report.facts else None,
         describe_time(report.started_at),
     ]
     return Document(
@@ -52,7 +52,7 @@ def _search(report: StudyReport) -> Section:
 def _under_load(report: StudyReport) -> Section:
     caption = (
         "Each mark is a probe: ● held, ✕ failed, ■ undecided. Faint ones are from confirmation. A probe that "
-        "fails is stopped early, so its figures cover only its start; it can also fail by a growing backlog."
+        "fails is stopped early, so its figures (dotted) cover only its start. A growing backlog also fails it."
     )
     return Section(
         "Under load", [Charts(study_charts.load_charts(report), caption)] if report.load_points else []
@@ -80,18 +80,17 @@ def _workload(report: StudyReport) -> Section:
 def _to_repeat(report: StudyReport) -> Section:
     known, study, name = report.facts, report.study, shlex.quote(report.name)
     grants = [run.grant for run in (*report.trials, *report.turns) if run.grant]
-    drivers = {device.driver for grant in grants for device in grant.devices if device.driver}
     device = known.device if known else None
     facts: dict[str, str | None] = {
         "Engine": report.engine_label,
         "Program": shlex.join(known.program) if known and known.program else None,
         "Model": report.model,
-        "Model revision": known and known.revision,
+        "Model revision": known.revision if known else None,
         "Model digest": known.model_fingerprint if known and not known.revision else None,
-        "Device": device and device.kind,
-        "Driver": ", ".join(sorted(drivers)) or None,
+        "Device": device.kind if device else None,
+        "Driver": ", ".join(report.drivers) or None,
         "Power limit": f"{device.power_limit_w:g} W" if device and device.power_limit_w else None,
-        "Node": known and f"{known.devices_per_node} of these devices, {known.cpus} cores",
+        "Node": f"{known.devices_per_node} of these devices, {known.cpus} cores" if known else None,
         "Hosts": ", ".join(sorted({grant.hostname for grant in grants})) or None,
         "Trace digest": report.trace_hash,
         "Search": f"{study.search.axis} axis, tolerance {study.search.tolerance:.1%}, seed {study.search.seed}",

@@ -10,14 +10,14 @@ from ...core.decisions import LlmExchange
 from ...core.ledger import Ledger
 from ...core.outcomes import Outcomes
 from ...core.probe import Verdict
-from ...core.record import Record
+from ...core.record import Config, Record
 from ...core.slo import Slo
+from ...core.traces.window import Window
 from ...core.trial import Trial
 from ..answers.capacity import Capacity, capacity
 from ..answers.questions import Questions
 from ..answers.rescore import Rescored, rescore
 from ..study.evidence import Evidence
-from ..study.inputs import stored_workload
 from ..study.result import StudyResult
 from ..study.secrets import hide, recorded_secrets
 
@@ -31,6 +31,7 @@ class LoadPoint(Record):
     round: int | None
     request_rate_per_gpu: float
     verdict: Verdict
+    cut_short: bool
     pass_rate: float | None
     ttft_ms: float | None
     ttft_share: float | None
@@ -59,6 +60,8 @@ class StudyReport(StudyResult):
     load_points: list[LoadPoint]
     """Of the trials that `charted` names, confirmation included."""
     traffic: Traffic
+    defaults: dict[int, Config]
+    """For the same trials, the known values of flags that their configs leave out."""
     questions: Questions
     rescored: Rescored | None
     capacity: Capacity | None
@@ -88,11 +91,18 @@ def read_study_report(ledger: Ledger, name: str, questions: Questions | None = N
         held_out=queued.held_out,
         llm_exchanges=hide(evidence.state.exchanges, recorded_secrets(queued.study.engine)),
         load_points=[point for trial in charted(result).values() for point in _load_points(evidence, trial)],
-        traffic=_traffic(ledger, name),
+        traffic=_traffic(evidence.workload.search),
+        defaults={trial.id: _defaults(evidence, trial) for trial in charted(result).values()},
         questions=asked,
         rescored=rescored,
         capacity=capacity(evidence, asked.target_rate, asked.gpu_price, rescored) if sizing else None,
     )
+
+
+def _defaults(evidence: Evidence, trial: Trial) -> Config:
+    filled = evidence.engine.fill(trial.config) if evidence.engine else {}
+    stated = trial.engine.effective if trial.engine else {}
+    return {flag: value for flag, value in (filled | stated).items() if flag not in trial.config}
 
 
 def _load_points(evidence: Evidence, trial: Trial) -> list[LoadPoint]:
@@ -102,6 +112,7 @@ def _load_points(evidence: Evidence, trial: Trial) -> list[LoadPoint]:
             round=run.round if isinstance(run, Turn) else None,
             request_rate_per_gpu=probe.request_rate / run.gpus,
             verdict=probe.verdict,
+            cut_short=probe.cut_short,
             pass_rate=probe.pass_rate,
             **_latencies(outcomes, evidence.result.study.slo),
         )
@@ -124,8 +135,7 @@ def _latencies(outcomes: Outcomes, slo: Slo) -> dict[str, float | None]:
     }
 
 
-def _traffic(ledger: Ledger, name: str) -> Traffic:
-    window = stored_workload(ledger, name).search
+def _traffic(window: Window) -> Traffic:
     trace, bins = window.trace, min(_ARRIVAL_BINS, max(len(window.trace) // 4, 1))
     counts, _ = np.histogram(trace.at_s, bins, (0, window.duration_s))
     return Traffic(

@@ -3,7 +3,7 @@
 from ...core.probe import Percentiles, Probe
 from ...core.trial import Trial
 from ..study.wording import counted, describe_config, describe_score, figure
-from .document import Block, Cell, Code, Details, Facts, Section, Table, Text, Tone
+from .document import Block, Cell, Code, Details, Facts, Rows, Section, Table, Text, Tone
 from .study_report import StudyReport, charted
 
 MOST_ROWS = 1000
@@ -28,11 +28,19 @@ def _foremost(report: StudyReport, most: int) -> list[Trial]:
     return sorted(ranked[:most], key=lambda trial: trial.id)
 
 
+def _own_reason(trial: Trial, parent: Trial | None) -> str:
+    """Less the parent's evidence, which is in that trial's row."""
+    if parent is None or not parent.evidence:
+        return trial.reason
+    _, quoted, rest = trial.reason.partition(parent.evidence[1:])
+    return f"Trial {parent.id}: {parent.bottleneck}.{rest}" if quoted else trial.reason
+
+
 def trial_table(report: StudyReport) -> Section:
     if not report.trials:
         return Section("Trials", [])
     by_id = {trial.id: trial for trial in report.trials}
-    rows = []
+    rows: Rows = []
     for trial in _foremost(report, MOST_ROWS):
         parent = by_id.get(trial.parent or 0)
         is_best = bool(report.best and report.best.id == trial.id)
@@ -44,7 +52,7 @@ def trial_table(report: StudyReport) -> Section:
                 Cell(change, is_code=True, note=f"from trial {parent.id}" if parent else ""),
                 Cell(describe_score(trial), tone, f"on {trial.gpus} GPUs" if trial.gpus > 1 else ""),
                 figure(trial.gpu_seconds / 60),
-                Cell(trial.reason, note=f"proposed by: {trial.proposer}"),
+                Cell(_own_reason(trial, parent), note=f"proposed by: {trial.proposer}"),
                 trial.bottleneck and Cell(trial.bottleneck, note=trial.evidence or ""),
             ]
         )
@@ -95,7 +103,7 @@ def _probe_row(probe: Probe, gpus: int) -> list[str | Cell | None]:
 
 def probe_details(report: StudyReport) -> Section:
     latencies = (Cell(f"{name} ms", note="p50 / p95") for name in ("TTFT", "TPOT"))
-    headers = [f"Offered {report.unit}", "Verdict", "Passed", *latencies, "Reason"]
+    headers: list[str | Cell] = [f"Offered {report.unit}", "Verdict", "Passed", *latencies, "Reason"]
     blocks: list[Block] = []
     for run in (*_foremost(report, MOST_DETAILS), *report.turns):
         if not run.probes:
@@ -106,11 +114,13 @@ def probe_details(report: StudyReport) -> Section:
             "Chosen by the engine": describe_config(engine.effective)
             if engine and engine.effective
             else None,
-            "Ran on": grant and f"{grant.hostname}: {', '.join(device.uuid for device in grant.devices)}",
-            "Node shared with": (grant and ", ".join(grant.shared_with)) or None,
-            "Launch": engine and f"{figure(engine.launch_s)} s",
+            "Ran on": f"{grant.hostname}: {', '.join(each.uuid for each in grant.devices)}"
+            if grant
+            else None,
+            "Node shared with": ", ".join(grant.shared_with) if grant and grant.shared_with else None,
+            "Launch": f"{figure(engine.launch_s)} s" if engine else None,
             "KV cache": f"{engine.kv_cache_tokens:,} tokens" if engine and engine.kv_cache_tokens else None,
-            "Log": engine and engine.log_path,
+            "Log": engine.log_path if engine else None,
         }
         table = Table(headers, [_probe_row(probe, run.gpus) for probe in run.probes])
         summary = f"{name}: {describe_score(run)}, from {counted(len(run.probes), 'probe')}"

@@ -1,12 +1,17 @@
 """A study's result, with the requests that it rests on."""
 
 from collections import defaultdict
+from functools import cached_property
 
 from ...core.confirmation import Turn
+from ...core.engines.description import Description
+from ...core.engines.space import DESCRIPTIONS
 from ...core.ledger import Ledger
 from ...core.outcomes import Outcomes
 from ...core.probe import Probe
+from ...core.traces.workload import Workload
 from ...core.trial import Trial
+from .inputs import stored_workload
 from .result import read_entries, study_result
 
 
@@ -22,6 +27,18 @@ class Evidence:
         for entry in entries:
             if entry.event["type"] == "probe_ended":
                 self._seqs[_key(self.state.runs[entry.event["launch"]])].append(entry.seq)
+
+    @cached_property
+    def workload(self) -> Workload:
+        return stored_workload(self.ledger, self.name)
+
+    @cached_property
+    def engine(self) -> Description | None:
+        """None until the study has met its engine."""
+        study, facts = self.state.queued.study, self.state.facts
+        if facts is None:
+            return None
+        return DESCRIPTIONS[study.engine.kind](study, facts, self.workload.longest_request_tokens)
 
     def probes(self, run: Trial) -> list[tuple[Probe, Outcomes | None]]:
         return [

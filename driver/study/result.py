@@ -62,6 +62,11 @@ class StudyResult(Record):
         return self.engine if version in (None, self.engine) else f"{self.engine} {version}"
 
     @property
+    def drivers(self) -> list[str]:
+        grants = (run.grant for run in (*self.trials, *self.turns) if run.grant)
+        return sorted({device.driver for grant in grants for device in grant.devices if device.driver})
+
+    @property
     def labels(self) -> list[str]:
         """What must be said wherever its figures are shown."""
         return ["simulated"] * self.simulated + ["unconfirmed"] * bool(self.best and not self.confirmed)
@@ -199,7 +204,7 @@ def _caveats(state: StudyState, best: Trial | None, confirmation: Confirmation |
     for trial in (best, None if best.is_baseline else state.baseline):
         # A quoted figure rests on confirmation where there is one, and else on the search.
         turns = [turn for turn in state.turns if confirmation and trial and turn.parent == trial.id]
-        ends = [turn.search_end for turn in turns if turn.search_end != "budget"]
+        ends: list[str | None] = [turn.search_end for turn in turns if turn.search_end != "budget"]
         if trial and trial.request_rate_per_gpu:
             limits = dict.fromkeys(end for end in ends or [trial.search_end] if end in _LOWER_BOUNDS)
             caveats += [f"Trial {trial.id} {_LOWER_BOUNDS[end]}." for end in limits]

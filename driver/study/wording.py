@@ -18,6 +18,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub("\ufffd", _COLOUR_CODE.sub("", text).replace("\r\n", "\n"))
 
 
+def comments(lines: list[str]) -> str:
+    """In a shell or in YAML. No text can end its line, and so its comment."""
+    return "".join(f"# {' '.join(printable(line).split())}\n" for line in lines)
+
+
 def figure(value: float) -> str:
     """Three significant digits, and no exponent for a large number."""
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".") if value else "0"

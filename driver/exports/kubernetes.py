@@ -1,0 +1,136 @@
+"""The winner as a Kubernetes Deployment and its Service."""
+
+import math
+import re
+from pathlib import PurePosixPath
+from typing import Any
+
+from ...core.errors import InputError
+from ...core.specfile import to_yaml
+from ..study.wording import comments
+from .winner import USUAL_PORT, Options, Winner
+
+_PROBE_EVERY_S = 10
+_SHARED_MEMORY_GIB_PER_GPU = 2
+_LONGEST_NAME = 63
+
+
+def kubernetes(winner: Winner, options: Options) -> tuple[str, list[str]]:
+    name, port, device = _dns_name(winner.result.name), options.port or USUAL_PORT, winner.engine.facts.device
+    labels = {"app.kubernetes.io/name": name}
+    container = _container(winner, options, name, port)
+    # A Service called vllm would otherwise set VLLM_PORT, which vLLM reads.
+    pod: dict[str, Any] = {"enableServiceLinks": False, "containers": [container]}
+    notes = [f"Check that the image {container['image']} is published and holds the measured build."]
+    shared_memory = {"medium": "Memory", "sizeLimit": f"{_SHARED_MEMORY_GIB_PER_GPU * winner.trial.gpus}Gi"}
+    volumes: list[tuple[str, str, dict[str, Any]]] = [("shm", "/dev/shm", {"emptyDir": shared_memory})]
+    if folder := _model_folder(winner):
+        volumes.append(("model", folder, {"hostPath": {"path": folder, "type": "Directory"}}))
+        notes.append(f"The model is read from {folder} on the node. Put it there, or change the volume.")
+    container["volumeMounts"] = [
+        {"name": volume, "mountPath": path, "readOnly": volume == "model"} for volume, path, _ in volumes
+    ]
+    pod["volumes"] = [{"name": volume, **source} for volume, _, source in volumes]
+    if device.is_gpu and not device.logical:
+        product = re.sub(r"[^\w.-]", "", "-".join(device.name.split()), flags=re.ASCII)[:_LONGEST_NAME]
+        pod["nodeSelector"] = {"nvidia.com/gpu.product": product}
+        notes.append(
+            "nodeSelector needs the labels of NVIDIA's GPU feature discovery. Change it if you have none."
+        )
+    if variables := winner.secret_variables:
+        notes.append(f"Create the Secret {name}, with these keys: {', '.join(variables)}.")
+    if winner.result.engine == "command":
+        notes.append("The command is the study's own. It must exist in the image, and listen on 0.0.0.0.")
+    template = {"metadata": {"labels": labels}, "spec": pod}
+    specs = {
+        ("apps/v1", "Deployment"): {
+            "replicas": options.replicas or 1,
+            "selector": {"matchLabels": labels},
+            "template": template,
+        },
+        ("v1", "Service"): {
+            "selector": labels,
+            "ports": [{"name": "http", "port": port, "targetPort": "http"}],
+        },
+    }
+    documents = [
+        to_yaml(
+            {"apiVersion": version, "kind": kind, "metadata": {"name": name, "labels": labels}, "spec": spec}
+        )
+        for (version, kind), spec in specs.items()
+    ]
+    return comments([*winner.describe(), *notes]) + "---\n".join(documents), []
+
+
+def _container(winner: Winner, options: Options, name: str, port: int) -> dict[str, Any]:
+    engine, trial, spec = winner.engine, winner.trial, winner.engine.study.engine
+
+    def literal(word: str) -> str:
+        # Kubernetes expands $(NAME), and reads $$ as $.
+        parts = winner.split_at_secrets(word)
+        return "".join(
+            f"$({part})" if number % 2 else part.replace("$", "$$") for number, part in enumerate(parts)
+        )
+
+    argv = engine.serving_argv(trial.config, options.host or "0.0.0.0", port, winner.served_name)
+    if spec.kind != "command":
+        program = ["/app/llama-server"] if spec.kind == "llama-server" else engine.program
+        argv = [*program, *argv[len(engine.facts.program or engine.program) :]]
+    env: list[dict[str, Any]] = [{"name": key, "value": literal(value)} for key, value in winner.env.items()]
+    env += [
+        {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}
+        for key in winner.secret_variables
+    ]
+    cpus = (trial.grant and trial.grant.cpus) or (None if engine.facts.device.is_gpu else engine.facts.cpus)
+    resources: dict[str, Any] = (
+        {"limits": {"nvidia.com/gpu": trial.gpus}} if engine.facts.device.is_gpu else {}
+    )
+    # A whole node's cores cannot be asked for: the kubelet keeps some.
+    resources |= {"requests": {"cpu": f"{cpus * 750}m"}} if cpus else {}
+    health = {
+        "httpGet": {"path": spec.health_path, "port": "http"},
+        "periodSeconds": _PROBE_EVERY_S,
+        "timeoutSeconds": 5,
+    }
+    return {
+        "name": "server",
+        "image": options.image or _image(winner),
+        "command": [literal(argv[0])],
+        "args": list(map(literal, argv[1:])),
+        **({"env": env} if env else {}),
+        "ports": [{"name": "http", "containerPort": port}],
+        "resources": resources,
+        "startupProbe": health | {"failureThreshold": math.ceil(spec.timeouts.launch_s / _PROBE_EVERY_S)},
+        "readinessProbe": health,
+        "livenessProbe": health | {"failureThreshold": 6},
+    }
+
+
+def _image(winner: Winner) -> str:
+    kind, facts = winner.result.engine, winner.engine.facts
+    release = re.match(r"\d+\.\d+\.\d+(\.post\d+|rc\d+)?(?=$|\+)", facts.version or "")
+    build = re.match(r"b?(\d{4,})\b", facts.version or "")
+    if kind == "simulated":
+        return "vllm/vllm-openai:latest"
+    if kind in ("vllm", "sglang") and facts.device.is_gpu and release:
+        return f"{'vllm/vllm-openai' if kind == 'vllm' else 'lmsysorg/sglang'}:v{release[0]}"
+    if kind == "llama-server" and build:
+        return f"ghcr.io/ggml-org/llama.cpp:server{'-cuda' * facts.device.is_gpu}-b{build[1]}"
+    raise InputError(
+        f"No image is known for {winner.result.engine_label} on {facts.device.name}. Give --image."
+    )
+
+
+def _model_folder(winner: Winner) -> str | None:
+    if winner.result.engine == "command" or not winner.model.startswith("/"):
+        return None
+    path = PurePosixPath(winner.model)
+    # In the hub's cache a model's files are links to blobs elsewhere in its folder.
+    cached = next((parent for parent in path.parents if parent.name.startswith("models--")), None)
+    is_file = winner.result.engine == "llama-server" or path.suffix.lower() == ".gguf"
+    return str(cached or (path.parent if is_file else path))
+
+
+def _dns_name(name: str) -> str:
+    label = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
+    return (label if label[:1].isalpha() else f"llm-{label}")[:_LONGEST_NAME].rstrip("-")

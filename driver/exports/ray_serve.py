@@ -1,0 +1,90 @@
+"""The winner as a config for `serve run`, with Ray Serve LLM."""
+
+import contextlib
+import json
+from typing import Any
+
+from ...core.engines.description import count
+from ...core.errors import InputError
+from ...core.record import Config
+from ...core.specfile import to_yaml
+from ..study.wording import comments
+from .command import needed_variables
+from .winner import Options, Winner
+
+# Ray's names for the cards that it tells apart.
+_ACCELERATORS = (
+    "H100",
+    "H200",
+    "H20",
+    "B200",
+    "B300",
+    "GB200",
+    "GB300",
+    "A100",
+    "A10G",
+    "L40S",
+    "L4",
+    "T4",
+    "V100",
+)
+# Flags of `vllm serve` that Serve does in its own way, and refuses.
+_SERVES_OWN = ("distributed-executor-backend", "data-parallel-backend", "api-server-count")
+
+
+def ray_serve(winner: Winner, options: Options) -> tuple[str, list[str]]:
+    flags = winner.vllm_flags("A Ray Serve LLM config")
+    device, replicas = winner.engine.facts.device, options.replicas or 1
+    notes = [
+        "It was measured under `vllm serve`. Serve adds a router and an executor of its own, so probe it."
+    ]
+    ranks = count(flags, "data-parallel-size")
+    shape = winner.engine.facts.shape
+    # The ranks of a mixture of experts share its layers. Those of a dense model are just replicas.
+    in_groups = ranks > 1 and bool(shape.experts if shape else flags.get("enable-expert-parallel"))
+    if not in_groups and flags.pop("data-parallel-size", 1) != 1:
+        notes.append(f"Each of the {ranks} data-parallel ranks is a Serve replica.")
+        replicas *= ranks
+    config: dict[str, Any] = {
+        "model_loading_config": {"model_id": winner.served_name, "model_source": winner.model},
+        "engine_kwargs": _engine_kwargs({flag: flags[flag] for flag in flags if flag not in _SERVES_OWN}),
+        "deployment_config": {"num_replicas": replicas},
+    }
+    if not device.is_gpu:
+        config["accelerator_config"] = {"kind": "cpu"}
+    elif accelerator := next(filter(device.matches, _ACCELERATORS), None):
+        config["accelerator_type"] = accelerator
+    else:
+        notes.append(f"It names no accelerator_type, so it may land on another GPU than {device.name}.")
+    if winner.env:
+        config["runtime_env"] = {"env_vars": winner.env}
+    application = {
+        "name": winner.result.name,
+        "route_prefix": "/",
+        "import_path": f"ray.serve.llm:build_{'dp_' * in_groups}openai_app",
+        "args": {"llm_config": config} if in_groups else {"llm_configs": [config]},
+    }
+    address = options.model_dump(include={"host", "port"}, exclude_none=True)
+    document = {**({"http_options": address} if address else {}), "applications": [application]}
+    lines = [*winner.describe(), "Start it with: serve run FILE.yaml", *notes, *needed_variables(winner)]
+    return comments(lines) + to_yaml(document), []
+
+
+def _engine_kwargs(flags: Config) -> dict[str, Any]:
+    """vLLM's command line takes JSON, and a dotted flag for one field of it. Its Python API takes dicts."""
+    kwargs: dict[str, Any] = {}
+    for flag, given in sorted(flags.items(), key=lambda item: "." in item[0]):
+        value: Any = given
+        if isinstance(given, str) and given.lstrip().startswith(("{", "[")):
+            with contextlib.suppress(ValueError, RecursionError):
+                value = json.loads(given)
+        *parents, field = flag.replace("-", "_").split(".")
+        section = kwargs
+        for parent in parents:
+            section = section.setdefault(parent, {})
+            if not isinstance(section, dict):
+                raise InputError(
+                    f"--{flag} sets a field of a value that is not JSON. Use command or kubernetes."
+                )
+        section[field] = value
+    return kwargs

@@ -1,0 +1,29 @@
+"""The winner as a file for `vllm serve --config`."""
+
+from ...core.record import Config
+from ...core.specfile import to_yaml
+from ..study.wording import comments
+from .command import needed_variables, with_env
+from .winner import Options, Winner
+
+_EXECUTOR = "distributed-executor-backend"
+
+
+def vllm_config(winner: Winner, options: Options) -> tuple[str, list[str]]:
+    flags = winner.vllm_flags("A vLLM config file") | options.model_dump(
+        include={"host", "port"}, exclude_none=True
+    )
+    argv = winner.engine.argv(winner.trial.config)
+    if f"--{_EXECUTOR}" in argv:
+        flags[_EXECUTOR] = argv[argv.index(f"--{_EXECUTOR}") + 1]
+    settings: Config = {"model": winner.model}
+    for flag, value in flags.items():
+        if not isinstance(value, bool):
+            settings[flag] = value
+        # vLLM can drop `flag: false` in silence, so a switch is spelt as on the command line.
+        elif words := winner.engine.switch(flag, value):
+            settings[words[0].removeprefix("--")] = words[1] if words[1:] else True
+    start = " ".join([*with_env(winner), "vllm serve --config FILE.yaml"])
+    lines = [*winner.describe(), f"Start it with: {start}", *needed_variables(winner)]
+    notes = ["A config file cannot hold the study's `env`. Its header has the command."] if winner.env else []
+    return comments(lines) + to_yaml(settings), notes

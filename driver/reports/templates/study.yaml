@@ -1,0 +1,53 @@
+# yaml-language-server: $schema={{ schema }}
+# Run it with `fleettune tune`. Relative paths start at this file.
+{{ notes | comments }}
+name: {{ name | yaml }}
+model: {{ model | yaml }}
+
+engine:
+  kind: {{ engine.kind }}  # vllm, sglang, llama-server, command or simulated
+{% if engine.kind == "command" %}
+  argv: {{ engine.argv | yaml }}
+{% endif %}
+  # The baseline is the engine's defaults, with the flags that you serve with today:
+{% if engine.kind == "llama-server" %}
+  # config: {parallel: 4}
+{% elif engine.kind == "sglang" %}
+  # config: {context-length: 16384}
+{% elif engine.kind == "command" %}
+  # config: {slots: 2}
+{% else %}
+  # config: {max-model-len: 16384}
+{% endif %}
+  # To search only some flags and values, in place of the built-in knobs:
+{% set knob = {"llama-server": "parallel", "sglang": "max-running-requests", "command": "slots"}.get(engine.kind, "max-num-seqs") %}
+  # tune: {{ "{" }}{{ knob }}: [16, 32, 64]}
+  # secrets: [HF_TOKEN]  # names of variables whose values are never recorded
+
+{% if device %}
+{{ [("Simulated: " if engine.kind == "simulated" else "Found: ") ~ count ~ " × " ~ device.kind ~ " in one node."] | comments -}}
+{% endif %}
+hardware:
+  gpu: {{ hardware.gpu | yaml }}
+{% if hardware.max_gpus %}
+  max_gpus: {{ hardware.max_gpus }}  # the most that one trial may hold
+{% endif %}
+
+{{ about_trace | comments -}}
+workload:
+{% for key, value in workload.items() %}
+  {{ key }}: {{ value | yaml }}
+{% endfor %}
+{% if "window" not in workload %}
+  # window: {start_s: 0, duration_s: 120}  # in place of the one chosen
+{% endif %}
+
+# A request passes if it meets every limit.
+slo:
+  ttft_ms: {{ slo.ttft_ms | yaml }}  # time to the first token
+  tpot_ms: {{ slo.tpot_ms | yaml }}  # mean time per token after it
+  pass_rate: 0.95
+
+budget:
+  trials: {{ budget.trials }}
+  # gpu_minutes: 240  # devices held × time, confirmation included
