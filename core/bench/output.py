@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from ..record import Config
+from ..record import Config, ConfigValue
 from .report import Figure
 
 # A result is always a flat object, so finding those serves an array, lines, several runs appended, a log
@@ -17,7 +17,7 @@ from .report import Figure
 _FLAT_OBJECT = re.compile(r'\{\s*+(?=")(?:[^{}"]++|"(?:[^"\\\n]++|\\.)*+")*+\}')
 _ROW_START = re.compile(r'^[ \t\[,]*+\{\s*+(?:"|\Z)', re.MULTILINE)
 _ARRAY_START = re.compile(r"^[ \t]*+\[[ \t\r]*+(?:$|\{)", re.MULTILINE)
-_NOT_A_NUMBER = re.compile(r'(?<=": )-?(?:nan|inf)\b(?:\(ind\))?')
+_NOT_A_NUMBER = re.compile(r'(?<=":) ?-?(?:nan|inf|infinity)\b(?:\(ind\))?', re.IGNORECASE)
 
 _OLD_BACKENDS = {
     "cuda": "CUDA",
@@ -63,7 +63,7 @@ class Row(BaseModel):
     @field_validator("test_time")
     @classmethod
     def _utc(cls, moment: datetime | None) -> datetime | None:
-        return moment and (moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+        return moment and (moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC))
 
     @model_validator(mode="after")
     def _has_a_figure(self) -> Self:
@@ -99,9 +99,9 @@ class Row(BaseModel):
     @property
     def flags(self) -> Config:
         flags: Config = {
-            name: value
+            name: _whole(value)
             for name, value in (self.model_extra or {}).items()
-            if name not in _NOT_FLAGS and isinstance(value, int | str)
+            if name not in _NOT_FLAGS and isinstance(value, int | float | str)
         }
         if "flash_attn" in flags:
             flags["flash_attn"] = _FLASH_ATTENTION.get(flags["flash_attn"], flags["flash_attn"])
@@ -115,6 +115,12 @@ class Row(BaseModel):
             return Figure(mean=self.avg_ts or 0, std=self.stddev_ts or None)
         std = statistics.stdev(rates) if len(rates) > 1 else None
         return Figure(mean=statistics.fmean(rates), std=std, samples=[float(f"{rate:.6g}") for rate in rates])
+
+
+def _whole(value: ConfigValue) -> ConfigValue:
+    """A file that has been through pandas or a CSV has 512.0 or "512" for 512."""
+    whole = re.fullmatch(r"(-?\d{1,18})(?:\.0+)?", str(value))
+    return int(whole[1]) if whole else value
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,7 @@ def read_output(text: str) -> Output:
         end = match.end()
         try:
             rows.append(Row.model_validate(json.loads(_NOT_A_NUMBER.sub("null", match[0]))))
-        except (ValueError, RecursionError) as error:
+        except (ValueError, OverflowError, RecursionError) as error:
             damage.append((match.start(), _why(error)))
     problems = [
         f"the result at line {text.count(chr(10), 0, at) + 1} is left out: {why}" for at, why in damage[:3]

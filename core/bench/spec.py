@@ -56,7 +56,9 @@ class Case(Record):
 
     def __str__(self) -> str:
         changed = self.model_dump(exclude_defaults=True)
-        return ", ".join(f"{name.replace('_', ' ')} {value:d}" for name, value in changed.items())
+        if self.flash_attention is not None:
+            changed["flash_attention"] = "on" if self.flash_attention else "off"
+        return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in changed.items())
 
 
 class Sweep(Spec):

@@ -11,7 +11,8 @@ from ...core.specfile import parse_spec, read_document
 def load_bench(path: str | Path) -> BenchFile:
     """A bench file, whose relative paths start at the file."""
     name = re.sub(r"[^\w.+-]+", "-", Path(path).stem).strip(".+-")[:100] or "bench"
-    spec = parse_spec({"name": name, **read_document(path)}, BenchFile, str(path))
+    document = read_document(path)
+    spec = parse_spec(document | {"name": document.get("name") or name}, BenchFile, str(path))
     return spec.replace(bench=with_absolute_paths(spec.bench, Path(path).resolve().parent))
 
 

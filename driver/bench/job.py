@@ -31,6 +31,8 @@ class Update:
     kind: Literal["note", "waiting", "step", "outcome"]
     text: str
     device: str = ""
+    job: str | None = None
+    """Given once, when the job has its name."""
 
 
 Progress = Callable[[Update], None]

@@ -89,7 +89,9 @@ def run_job(
     progress: Progress = lambda update: None,
     stop: Callable[[], bool] = lambda: False,
 ) -> BenchResult:
-    progress(Update("note", f"Bench job {writer.name}, on {len(started.targets)} device(s)."))
+    progress(
+        Update("note", f"Bench job {writer.name}, on {len(started.targets)} device(s).", job=writer.name)
+    )
     Job(started, done, fleet, ledger, writer).run(fleet.nodes(), progress, stop)
     return bench_result(ledger, writer.name)
 

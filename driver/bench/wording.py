@@ -22,8 +22,12 @@ def marks(report: Report) -> list[str]:
     return [text for text, applies in found.items() if applies]
 
 
+def describe_report(report: Report) -> str:
+    return "; ".join(
+        [f"pp512 {figure_text(report.pp512)}, tg128 {figure_text(report.tg128)} tok/s", *marks(report)]
+    )
+
+
 def describe_outcome(outcome: Outcome) -> str:
-    if (report := outcome.report) is None:
-        return f"{outcome.task.label}: {outcome.refusal.message if outcome.refusal else ''}"
-    figures = f"pp512 {figure_text(report.pp512)}, tg128 {figure_text(report.tg128)} tok/s"
-    return "; ".join([f"{outcome.task.label}: {figures}", *marks(report)])
+    what = describe_report(outcome.report) if outcome.report else outcome.refusal and outcome.refusal.message
+    return f"{outcome.task.label}: {what}"

@@ -21,7 +21,7 @@ def serve(
     ledger: LedgerOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Serve the HTTP API."""
+    """Serve the dashboard and the HTTP API."""
     from ..web import server
 
     def on_ready(url: str) -> None:

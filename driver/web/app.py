@@ -2,40 +2,54 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from ...core.errors import FleettuneError, InputError
 from .bench_routes import bench_routes
 from .bench_service import BenchService
-from .errors import ApiError
+from .errors import ApiError, ErrorBody
 from .guard import Guard
+from .holders import Watch
+from .pages import error_page, page_routes
+from .run_routes import run_routes
 
 
-def create_app(bench: BenchService, token: str | None = None) -> FastAPI:
-    # FastAPI's own documentation pages load scripts from a CDN, which would run with the user's credentials.
-    app = FastAPI(title="fleettune", version=version("fleettune"), docs_url=None, redoc_url=None)
+def create_app(bench: BenchService, watch: Watch | None = None, token: str | None = None) -> FastAPI:
+    app = FastAPI(
+        title="fleettune",
+        version=version("fleettune"),
+        responses={"default": {"model": ErrorBody, "description": "A typed error"}},
+        # FastAPI's own documentation pages load scripts from a CDN, which would run with the user's credentials.
+        docs_url=None,
+        redoc_url=None,
+    )
     app.add_middleware(Guard, token=token)
-    app.include_router(bench_routes(bench))
-    for kind in (ApiError, FleettuneError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _typed_error)
+    for routes in (bench_routes(bench), run_routes(bench.ledger, watch), page_routes(bench, watch)):
+        app.include_router(routes)
+    for kind in (ApiError, FleettuneError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _answer_error)
     return app
 
 
-def _typed_error(request: Request, error: Exception) -> JSONResponse:
+def _answer_error(request: Request, error: Exception) -> Response:
+    wants_page = "text/html" in request.headers.get("accept", "") and not request.url.path.startswith("/api/")
+    return error_page(request, _typed(error)) if wants_page else _typed(error).response()
+
+
+def _typed(error: Exception) -> ApiError:
     match error:
         case ApiError():
-            return error.response()
+            return error
         case RequestValidationError():
             problems = [
                 f"{'.'.join(map(str, each['loc']))[:100]}: {each['msg']}" for each in error.errors()[:10]
             ]
-            return ApiError("BAD_INPUT", "; ".join(problems)).response()
+            return ApiError("BAD_INPUT", "; ".join(problems))
         case HTTPException(status_code=status):
-            typed = ApiError(
-                "NOT_FOUND" if status == 404 else "BAD_INPUT", error.detail, dict(error.headers or {})
-            )
-            return typed.response(status)
-    return ApiError("BAD_INPUT" if isinstance(error, InputError) else "FAILED", str(error)).response()
+            headers = dict(error.headers or {})
+            return ApiError("NOT_FOUND" if status == 404 else "BAD_INPUT", error.detail, headers, status)
+        case FleettuneError():
+            return ApiError("BAD_INPUT" if isinstance(error, InputError) else "FAILED", str(error))
+    return ApiError("FAILED", f"{type(error).__name__} in the server. Its standard error has the traceback.")

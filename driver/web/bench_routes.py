@@ -8,7 +8,8 @@ from fastapi import APIRouter, Query, WebSocket, WebSocketDisconnect
 
 from ...core.bench.report import Report
 from ..bench.archive import list_reports
-from .bench_service import BenchRequest, BenchService, BenchStatus
+from .admission import BenchRequest
+from .bench_service import BenchService, BenchStatus
 from .errors import documented
 
 MAX_LISTENERS = 256
@@ -20,6 +21,11 @@ _Text = Annotated[str | None, Query(max_length=1024)]
 
 def bench_routes(service: BenchService) -> APIRouter:
     router = APIRouter(tags=["bench"])
+
+    @router.get("/api/models")
+    def models() -> list[str]:
+        """The names that `model_name` may take."""
+        return service.models()
 
     @router.post(
         "/api/models/bench",
@@ -66,8 +72,8 @@ def bench_routes(service: BenchService) -> APIRouter:
 
         service.listeners.add(listener)
         try:
-            if current := service.current:
-                keep(current)
+            if (last := service.last) and last.state in ("queued", "running"):
+                keep(last)
             await socket.accept()
             sender = asyncio.create_task(forward())
             try:

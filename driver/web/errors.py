@@ -34,15 +34,17 @@ class ErrorBody(Record):
 
 
 class ApiError(Exception):
-    def __init__(self, code: ErrorCode, message: str, headers: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, code: ErrorCode, message: str, headers: dict[str, str] | None = None, status: int | None = None
+    ) -> None:
         super().__init__(message)
         # Messages quote the request, which may hold text that UTF-8 cannot.
         self.problem = Problem(code=code, message=message.encode(errors="replace").decode())
         self.headers = headers
+        self.status = status or _STATUS.get(code, 500)
 
-    def response(self, status: int | None = None) -> JSONResponse:
-        body = ErrorBody(error=self.problem).model_dump()
-        return JSONResponse(body, status or _STATUS.get(self.problem.code, 500), self.headers)
+    def response(self) -> JSONResponse:
+        return JSONResponse(ErrorBody(error=self.problem).model_dump(), self.status, self.headers)
 
 
 def documented(*codes: ErrorCode) -> dict[int | str, dict[str, object]]:

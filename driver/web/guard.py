@@ -14,6 +14,8 @@ from .errors import ApiError
 MAX_BODY_BYTES = 64 << 10
 _POLICY_VIOLATION = 1008
 _RESPONSE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
     "Cache-Control": "no-store",

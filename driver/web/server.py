@@ -3,17 +3,19 @@
 import os
 import socket
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
+from functools import partial
 
 import uvicorn
 
+from ...cluster.jobs.address import is_jobs_address
 from ...cluster.ledger.connect import open_ledger
 from ...core.errors import InputError
 from ...workers.bench.models import models_folder
-from ..bench.running import run_bench
 from .app import create_app
 from .bench_service import BenchService
 from .guard import MAX_BODY_BYTES, is_loopback
+from .ray_calls import ClusterWatch, bench_apart
 
 TOKEN_VARIABLE = "FLEETTUNE_API_TOKEN"
 _SHORTEST_TOKEN = 16
@@ -35,27 +37,27 @@ def serve(
             f"Other machines could reach '{host}', so the server needs a token. Set {TOKEN_VARIABLE} to "
             f"at least {_SHORTEST_TOKEN} characters, such as the output of `openssl rand -hex 24`."
         )
+    if is_jobs_address(ray) or is_jobs_address(ledger):
+        raise InputError(
+            "The server needs the ledger and the cluster themselves, not the Jobs API. Run it on the head "
+            "with --ray auto, or unset RAY_ADDRESS and give --ledger redis://HOST:6379/0."
+        )
     folder = models_folder(models_dir)
     if models_dir and not folder.is_dir():
         raise InputError(f"The models folder, {folder}, does not exist.")
-    with _listen(host, port) as listener, open_ledger(ledger) as store:
-        service = BenchService(
-            folder,
-            store,
-            lambda spec, progress, stop: run_bench(
-                spec, ray=ray, ledger=ledger, progress=progress, stop=stop
-            ),
-        )
+    with _listen(host, port) as listener, open_ledger(ledger) as store, ExitStack() as stack:
+        watch = stack.enter_context(closing(ClusterWatch(ray))).view if ray and ray != "local" else None
+        service = BenchService(folder, store, partial(bench_apart, ray, ledger), watch)
+        stack.callback(service.close)
         config = uvicorn.Config(
-            create_app(service, token),
+            create_app(service, watch, token),
             log_level="warning",
             ws_max_size=MAX_BODY_BYTES,
             timeout_graceful_shutdown=5,
             server_header=False,
         )
-        with closing(service):
-            on_ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-            uvicorn.Server(config).run([listener])
+        on_ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
+        uvicorn.Server(config).run([listener])
 
 
 def _listen(host: str, port: int) -> socket.socket:
