@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from ..core.devices import Node
 from . import autoscaling, ray_accounts
 from .board import Board
-from .claims import Answer, Claim, Report, Snapshot
+from .claims import Answer, Claim, Inventory, Report, Snapshot
 
 Survey = Callable[[], tuple[Node, dict[str, str]]]
 """Runs on a node. Gives its devices, and the holders of those that are locked."""
@@ -63,11 +63,13 @@ class Allocator:
         with self._guard:
             return self._board.sync(driver, claims, reports, time.time(), complete=self._complete())
 
-    def nodes(self) -> tuple[list[Node], dict[str, str]] | None:
-        """Those that offer devices, and why others could not be surveyed. None while some are joining."""
+    def inventory(self) -> Inventory | None:
+        """None while some nodes are joining."""
         self._follow_nodes()
         with self._guard:
-            return (list(self._board.nodes.values()), self._failed) if self._complete() else None
+            nodes, failures = list(self._board.nodes.values()), list(self._failed.values())
+            found = Inventory(nodes=nodes, unreadable=failures, types=list(self._board.types))
+            return found if self._complete() else None
 
     def snapshot(self) -> Snapshot:
         with self._guard:

@@ -1,23 +1,27 @@
 """A driver's line to the allocator."""
 
 import secrets
+import socket
 import threading
 import time
 from typing import Any
+from urllib.parse import urlsplit
 
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import ActorDiedError, RayActorError, RayError
 
-from ..core.devices import Grant, Node
+from ..core.devices import ClusterLost, Grant
 from ..core.errors import FleettuneError
 from .allocator import Survey, find_allocator
-from .claims import Answer, Claim, Report, Snapshot
+from .claims import Answer, Claim, Inventory, Report, Snapshot
 
 _WAITING_BEAT_S = 0.1
 _IDLE_BEAT_S = 1
 _CALL_S = 10
 _PATIENCE_S = 180
 """A first start may have to install our code on the head."""
+_HEAD_LOST_S = 15
+"""Well before the minute after which Ray ends a driver that has lost its head, with no clean-up."""
 
 
 class AllocatorClient:
@@ -34,9 +38,14 @@ class AllocatorClient:
         self._wake = threading.Event()
         self._syncing = threading.Lock()
         self._closed = False
+        self.lost: str | None = None
+        """Why the cluster is given up, once it is."""
+        self._answered_at = time.monotonic()
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._beat, daemon=True, name="fleettune-allocator")
         self._thread.start()
+        head = ray.get_runtime_context().gcs_address
+        threading.Thread(target=self._watch_head, args=(head,), daemon=True, name="fleettune-head").start()
 
     def add(self, claim: Claim) -> None:
         with self._changed:
@@ -52,6 +61,11 @@ class AllocatorClient:
         self._wake.set()
         return found
 
+    def grant(self, ticket: str) -> Grant | None:
+        """As of the last heartbeat."""
+        with self._changed:
+            return claim.grant if (claim := self._claims.get(ticket)) else None
+
     def report(self, *reports: Report) -> None:
         with self._changed:
             self._reports += reports
@@ -61,14 +75,19 @@ class AllocatorClient:
         """The next answer to a claim, if one comes in time."""
         with self._changed:
             self._changed.wait_for(lambda: ticket in self._answers, timeout_s)
+            self.check()
             if self._failure:
                 raise self._failure
             return self._answers.pop(ticket, None)
 
-    def nodes(self) -> tuple[list[Node], dict[str, str]]:
-        while (found := self._call("nodes")) is None:
+    def check(self) -> None:
+        if self.lost:
+            raise ClusterLost(self.lost)
+
+    def inventory(self) -> Inventory:
+        while not isinstance(found := self._call("inventory"), Inventory):
             time.sleep(_WAITING_BEAT_S)
-        return found[0], found[1]
+        return found
 
     def snapshot(self) -> Snapshot:
         self._sync()
@@ -78,23 +97,28 @@ class AllocatorClient:
     def close(self) -> None:
         self._closed = True
         self._wake.set()
-        self._thread.join(_CALL_S)
-        ray.wait([self._actor.sync.remote(self._id, [], self._reports)], timeout=2)
+        if not self.lost:
+            self._thread.join(_CALL_S)
+            ray.wait([self._actor.sync.remote(self._id, [], self._reports)], timeout=2)
 
     def _call(self, method: str, *args: object) -> Any:
         deadline = time.monotonic() + _PATIENCE_S
         while not self._closed:
+            self.check()
             try:
-                return ray.get(getattr(self._actor, method).remote(*args), timeout=_CALL_S)
+                answer = ray.get(getattr(self._actor, method).remote(*args), timeout=_CALL_S)
+                self._answered_at = time.monotonic()
+                return answer
             except (RayActorError, TimeoutError) as error:
                 if isinstance(error, RayActorError) and error.actor_init_failed:
                     cause = str(error).strip().splitlines()[-1]
                     raise FleettuneError(f"The allocator cannot start on Ray's head node: {cause}") from None
                 if time.monotonic() > deadline:
                     message = f"The cluster's allocator does not answer: {error}\nCheck Ray's head node."
-                    raise FleettuneError(message) from None
+                    raise ClusterLost(message) from None
                 time.sleep(_WAITING_BEAT_S)
-                self._actor = find_allocator(self._survey)
+                if isinstance(error, ActorDiedError):
+                    self._actor = find_allocator(self._survey)
             except RayError as error:
                 raise FleettuneError(f"The cluster's allocator failed: {error}") from None
         raise FleettuneError("The connection to the cluster has been closed.")
@@ -107,11 +131,27 @@ class AllocatorClient:
             answers: dict[str, Answer] = self._call("sync", self._id, claims, reports)
             with self._changed:
                 for ticket, answer in answers.items():
-                    if (claim := self._claims.get(ticket)) and not claim.grant:
-                        self._answers[ticket] = answer
+                    if claim := self._claims.get(ticket):
+                        if not claim.grant:
+                            self._answers[ticket] = answer
                         if isinstance(answer, Grant):
                             self._claims[ticket] = claim.replace(grant=answer)
                 self._changed.notify_all()
+
+    def _watch_head(self, address: str) -> None:
+        """Calls to Ray hang when its head has gone, so this asks the head's port and not Ray."""
+        head, seen_at = urlsplit(f"//{address}"), time.monotonic()
+        while not self._closed and not self.lost:
+            time.sleep(_IDLE_BEAT_S)
+            if time.monotonic() - self._answered_at < 2 * _IDLE_BEAT_S:
+                seen_at = time.monotonic()
+                continue
+            try:
+                socket.create_connection((head.hostname, head.port or 0), _HEAD_LOST_S / 3).close()
+                seen_at = time.monotonic()
+            except OSError as error:
+                if time.monotonic() - seen_at > _HEAD_LOST_S:
+                    self.lost = f"Ray's head at {address} has not answered for {_HEAD_LOST_S} s ({error})."
 
     def _beat(self) -> None:
         while not self._closed:

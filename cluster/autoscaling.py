@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from ..core.devices import DeviceRequest, Node, name_matches
+from ..core.devices import Device, DeviceRequest, Node, name_matches
 from ..core.errors import InputError
 from .claims import Claim, NodeType
 
@@ -64,6 +64,12 @@ def addable_type(
         )
 
     return None if request.uuid else next(filter(serves, types), None)
+
+
+def most_addable(device: Device, types: Sequence[NodeType]) -> int:
+    """The most GPUs of this name on a node that could be added."""
+    named = (each for each in types if each.accelerator and name_matches(each.accelerator, device.name))
+    return max((each.gpus for each in named), default=0)
 
 
 def demand(claims: Sequence[Claim], types: Sequence[NodeType]) -> list[dict[str, float]]:

@@ -45,6 +45,7 @@ class Board:
     def leave(self, node_id: str) -> None:
         del self.nodes[node_id]
         self._set_aside.pop(node_id, None)
+        self._faults.pop(node_id, None)
         self._plan_at = 0
 
     def observe(self, tenants: Mapping[str, int]) -> None:
@@ -67,7 +68,7 @@ class Board:
         self._heard_at[driver] = now
         before = self._claims.get(driver, {})
         after = {
-            c.ticket: c.replace(grant=before[c.ticket].grant) if c.ticket in before and not c.grant else c
+            c.ticket: c.replace(grant=known.grant) if (known := before.get(c.ticket)) and known.grant else c
             for c in claims
         }
         self._claims[driver] = after
@@ -77,7 +78,7 @@ class Board:
         if reports or after != before or now >= self._plan_at:
             self._plan(now)
         answers = {ticket: claim.grant or self._answers[ticket] for ticket, claim in after.items()}
-        joining = Waiting(reason="waiting for nodes to report their devices")
+        joining = Waiting(reason="waiting for nodes to report their devices", no_node=True)
         return {t: joining if isinstance(a, Refusal) and not complete else a for t, a in answers.items()}
 
     def _take(self, report: Report, now: float) -> None:
@@ -119,10 +120,18 @@ class Board:
         )
         self._answers = plan(cluster, self.claims, now)
         self._plan_at = now + _REPLAN_S
+        newcomers: dict[str, dict[str, str]] = {}
+        for claim in self.claims:
+            if isinstance(grant := self._answers.get(claim.ticket), Grant):
+                newcomers.setdefault(grant.node_id, {})[claim.ticket] = claim.request.owner
         for claims in self._claims.values():
             for ticket, claim in claims.items():
-                if isinstance(grant := self._answers.get(ticket), Grant):
-                    claims[ticket] = claim.replace(grant=grant)
+                if isinstance(grant := claim.grant or self._answers[ticket], Grant):
+                    arrivals = newcomers.get(grant.node_id)
+                    if arrivals:
+                        others = {owner for other, owner in arrivals.items() if other != ticket}
+                        shared_with = sorted(others.union(grant.shared_with))
+                        claims[ticket] = claim.replace(grant=grant.replace(shared_with=shared_with))
 
     def snapshot(self, now: float) -> Snapshot:
         self.expire(now)
@@ -143,9 +152,9 @@ class Board:
                 if isinstance(answer := self._answers.get(claim.ticket), Waiting)
             ],
             set_aside=[
-                SetAside(hostname=node.hostname, uuid=uuid, reason=self._set_aside[uuid or node.id][0])
+                SetAside(node_id=node.id, hostname=node.hostname, uuid=uuid, reason=found[0])
                 for node in self.nodes.values()
                 for uuid in [None, *(device.uuid for device in all_devices(node))]
-                if (uuid or node.id) in self._set_aside
+                if (found := self._set_aside.get(uuid or node.id))
             ],
         )

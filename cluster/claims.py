@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..core.devices import Device, DeviceRequest, Grant
+from ..core.devices import Device, DeviceRequest, Grant, Node
 from ..core.record import Record
 
 
@@ -13,7 +13,9 @@ class Claim(Record):
     prepared: list[str] = []
     """Nodes that are ready for it."""
     familiar: list[str] = []
-    """Nodes where its driver has run before, and so has weights and a warm actor."""
+    """Nodes where its owner has run before, and so has weights and a warm actor."""
+    avoided: list[str] = []
+    """Nodes where the same work has failed, to be used only if no other could serve."""
     refused: dict[str, str] = {}
     """Devices that it has tried and cannot use, with the reason, by UUID."""
     grant: Grant | None = None
@@ -24,12 +26,15 @@ class Waiting(Record):
     reason: str
     node_id: str | None = None
     """The node that is being emptied for it."""
+    no_node: bool = False
+    """No node that is present could serve it."""
 
 
 class Refusal(Record):
     reason: str
     busy: bool = False
     """The cluster has such devices, but they cannot be used."""
+    no_node: bool = False
 
 
 Answer = Grant | Waiting | Refusal
@@ -51,6 +56,14 @@ class NodeType(Record):
     accelerator: str | None = None
 
 
+class Inventory(Record):
+    nodes: list[Node]
+    """Those that offer devices."""
+    unreadable: list[str]
+    """Those that could not list their devices, each with the error."""
+    types: list[NodeType]
+
+
 class Holding(Record):
     owner: str
     purpose: str
@@ -65,6 +78,7 @@ class Waiter(Record):
 
 
 class SetAside(Record):
+    node_id: str = ""
     hostname: str
     uuid: str | None
     """None for the whole node."""

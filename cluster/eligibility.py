@@ -22,7 +22,7 @@ def _suits(request: DeviceRequest, device: Device) -> bool:
     if request.uuid:
         return device.uuid == request.uuid
     return (
-        request.kind in (None, device.kind)
+        (request.kind is None or device.is_of(request.kind))
         and (request.gpu is None or device.matches(request.gpu))
         and (device.memory_gib or float("inf")) >= (request.min_memory_gib or 0) * _MEMORY_ROUNDING
     )
@@ -73,6 +73,11 @@ def closest(devices: Sequence[Device], count: int) -> tuple[int, list[Device]]:
     seeds = devices if any(device.links for device in devices) else devices[:1]
     cost, group = min(map(around, seeds), key=lambda pair: pair[0])
     return cost[0], sorted(group, key=lambda device: device.index)
+
+
+def best_linked(found: Options, count: int) -> Options:
+    """The nodes that can give the devices over NVLink. Scores are compared, so a trial waits for these."""
+    return {node: devices for node, devices in found.items() if closest(devices, count)[0] == 0}
 
 
 def describe(request: DeviceRequest) -> str:

@@ -3,14 +3,16 @@
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from ..core.devices import Device, DeviceRequest, Grant, Node
 from .autoscaling import addable_type
 from .claims import Answer, Claim, NodeType, Refusal, Waiting
-from .eligibility import Options, all_devices, closest, describe, options, why_never
+from .eligibility import Options, all_devices, best_linked, closest, describe, options, why_never
 
 OVERDUE_S = 600
 """A claim that has waited this long goes first, however much its owner holds."""
+_TENANTS = "held by other Ray jobs"
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def footprint(node: Node, devices: Sequence[Device]) -> list[Device]:
 
 def _shape(claim: Claim) -> object:
     """Equal for claims that the same devices would serve."""
-    return claim.request.replace(owner="", purpose=""), frozenset(claim.refused)
+    return claim.request.replace(owner="", purpose=""), frozenset(claim.refused), frozenset(claim.avoided)
 
 
 class _Round:
@@ -76,7 +78,7 @@ class _Round:
         for node_id, count in cluster.tenants.items():
             # Ray does not say which cards they have. It hands out the lowest first.
             for device in self._free(node_id, self.nodes[node_id].devices)[:count]:
-                self.taken[device.uuid] = "held by other Ray jobs"
+                self.taken[device.uuid] = _TENANTS
 
     def _book(self, request: DeviceRequest, grant: Grant) -> None:
         self.shares[request.owner] += len(grant.devices)
@@ -97,9 +99,10 @@ class _Round:
         if key not in self.known:
             found = options(request, cluster.nodes, cluster.types, cluster.set_aside.union(claim.refused))
             found = found or options(request, cluster.nodes, cluster.types, claim.refused)
-            # Scores are compared across trials, so one that could have NVLink waits for it.
-            linked = {node: ds for node, ds in found.items() if closest(ds, request.count)[0] == 0}
-            self.known[key] = linked or found, bool(linked)
+            linked = best_linked(found, request.count)
+            found = linked or found
+            untried = {node: devices for node, devices in found.items() if node not in claim.avoided}
+            self.known[key] = untried or found, bool(linked)
         return self.known[key]
 
     def answer(self, claim: Claim) -> Answer:
@@ -122,19 +125,21 @@ class _Round:
         groups = {n: closest(ds, request.count) for n, ds in free.items() if len(ds) >= request.count}
         groups = {node_id: group for node_id, group in groups.items() if group[0] == 0 or not nvlink}
         if not groups:
-            waiting = self._wait(request, found, free)
+            waiting = self._wait(request, found)
             if waiting.node_id is None:
                 self.no_room[_shape(claim)] = waiting
             return waiting
 
-        def cost(node_id: str) -> tuple[bool, int, bool, bool, int]:
+        def cost(node_id: str) -> tuple[int, ...]:
             link, devices = groups[node_id]
             idles_gpus = len(footprint(self.nodes[node_id], devices)) > len(devices)
-            # The fullest node last of all, which keeps whole nodes for large claims.
+            # Whole nodes are kept for large claims, even at the price of one more download.
+            breaks_a_node = len(free[node_id]) == len(found[node_id]) > request.count
             return (
-                node_id not in claim.prepared,
                 link,
+                node_id not in claim.prepared,
                 idles_gpus,
+                breaks_a_node,
                 node_id not in claim.familiar,
                 len(free[node_id]),
             )
@@ -156,27 +161,39 @@ class _Round:
         if options(request, cluster.nodes, cluster.types):
             return Refusal(reason=" ".join(dict.fromkeys(claim.refused.values())), busy=True)
         if addable_type(request, cluster.types, no_use=cluster.nodes):
-            return Waiting(reason=f"waiting for the autoscaler to add a node with {describe(request)}")
-        return Refusal(reason=why_never(request, cluster.nodes))
+            reason = f"waiting for the autoscaler to add a node with {describe(request)}"
+            return Waiting(reason=reason, no_node=True)
+        return Refusal(reason=why_never(request, cluster.nodes), no_node=True)
 
-    def _wait(self, request: DeviceRequest, found: Options, free: Options) -> Waiting:
+    def _wait(self, request: DeviceRequest, found: Options) -> Waiting:
+        example = next(iter(found.values()))[0]
         needs = {node_id: footprint(self.nodes[node_id], devices) for node_id, devices in found.items()}
-        idle = {n: [device for device in ds if device.uuid not in self.taken] for n, ds in needs.items()}
-        node_id = max(
-            found, key=lambda n: len(free[n]) if found[n][0].is_gpu else len(idle[n]) - len(needs[n])
-        )
+
+        def effort(node_id: str) -> tuple[bool, bool, int, int]:
+            """Devices idle from the first holder's end to the last's, so the fewer that must end the better."""
+            devices = needs[node_id]
+            spare = len(devices) - request.count if example.is_gpu else 0
+            holders = Counter(self.taken[d.uuid] for d in devices if d.uuid in self.taken)
+            outside = sum(device.uuid in self.cluster.held_elsewhere for device in devices)
+            missing = holders.total() - spare
+            freed = accumulate(sorted(holders.values(), reverse=True), initial=0)
+            ends = sum(total < missing for total in freed)
+            # There is no telling when those outside will let go.
+            return holders[_TENANTS] > spare, holders[_TENANTS] + outside > spare, ends, missing
+
+        node_id = min(found, key=effort)
         causes = list(dict.fromkeys(self.taken[d.uuid] for d in needs[node_id] if d.uuid in self.taken))
-        example = found[node_id][0]
-        wanted = f"{request.count} × {example.kind}" if example.is_gpu and not request.uuid else example.label
+        one = found[node_id][0]
+        wanted = f"{request.count} × {one.kind}" if one.is_gpu and not request.uuid else one.label
         reason = f"waiting for {wanted}; on {self.nodes[node_id].hostname}: {', '.join(causes[:3])}"
         reason += f" and {len(causes) - 3} more" if len(causes) > 3 else ""
 
-        # Small claims would take each device as it came free. So the emptiest node drains for the first large
-        # claim; only one node of a kind, so that the others stay busy.
+        # Small claims would take each device as it came free. So one node drains for the first large claim;
+        # only one of a kind, so that the others stay busy, and not one that another Ray job may keep for good.
         large = request.count > 1 or not example.is_gpu
-        if not large or example.kind in self.draining_kinds:
+        if not large or example.kind in self.draining_kinds or effort(node_id)[0]:
             return Waiting(reason=reason)
         self.draining_kinds.add(example.kind)
-        for device in idle[node_id]:
-            self.taken[device.uuid] = f"kept for {request.owner} ({request.purpose})"
+        for device in needs[node_id]:
+            self.taken.setdefault(device.uuid, f"kept for {request.owner} ({request.purpose})")
         return Waiting(reason=reason, node_id=node_id)

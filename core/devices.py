@@ -24,6 +24,14 @@ class WorkerLost(FleettuneError):
     """The actor or its node is gone, which says nothing about the work that it was doing."""
 
 
+class NodeFault(FleettuneError):
+    """A node cannot do what another could, as with a full disk."""
+
+
+class ClusterLost(FleettuneError):
+    """Ray's head has gone, or every node that could serve. The work can be resumed when they are back."""
+
+
 class Device(Record):
     uuid: str
     """NVML's for a GPU. A CPU or a logical GPU has one that is stable for its host."""
@@ -49,6 +57,10 @@ class Device(Record):
     @property
     def label(self) -> str:
         return f"GPU {self.index} ({self.name})" if self.is_gpu else "the CPU"
+
+    def is_of(self, kind: str) -> bool:
+        # A logical GPU need not state its memory, which the simulator then fills in.
+        return kind == self.kind or (self.memory_gib is None and kind.startswith(f"{self.name} ("))
 
     def matches(self, gpu: str) -> bool:
         if gpu.strip().lower() == "cpu":
@@ -114,6 +126,6 @@ class Grant(Record):
     hostname: str
     devices: list[Device]
     shared_with: list[str] = []
-    """The owners that held other devices of the node."""
+    """The owners that have held other devices of the node while this grant lasted."""
     cpus: int | None = None
     """The devices' share of the node's cores, for engine and load generator."""

@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import ray
 from ray import cloudpickle
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError, RuntimeEnvSetupError
 
-from ..core.devices import Grant, WorkerLost
+from ..core.devices import Grant, NodeFault, WorkerLost
 from ..core.errors import FleettuneError
 
 _POLL_S = 0.5
@@ -35,7 +35,12 @@ def fetch(submit: Callable[[], Any], where: str, stop: Callable[[], bool] = lamb
         except RayTaskError as error:
             if isinstance(error.cause, FleettuneError):
                 raise error.cause from None
+            if isinstance(error.cause, OSError | ImportError | MemoryError):
+                raise NodeFault(f"On {where}: {type(error.cause).__name__}: {error.cause}") from error
             raise
+        except RuntimeEnvSetupError as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise NodeFault(f"Ray cannot set up the job's environment on {where}: {cause}") from error
         except RayError as error:
             unreachable_since = unreachable_since or time.monotonic()
             if (
@@ -54,10 +59,11 @@ class Lease:
         grant: Grant,
         actor: Any,
         warnings: list[str],
-        on_release: Callable[[dict[str, str], bool], None],
+        on_release: Callable[[dict[str, str], bool], Grant | None],
     ) -> None:
         """`on_release` gets the devices that did not come free, and whether the actor can be used again."""
         self.grant = grant
+        """After the release, it names all who shared the node meanwhile."""
         self.warnings = warnings
         self._actor = actor
         self._on_release = on_release
@@ -111,7 +117,8 @@ class Lease:
                         )
                 finally:
                     self._held_s = time.monotonic() - self._granted_at
-                    self._on_release(stuck or {}, stuck is not None and not interrupted)
+                    reusable = stuck is not None and not interrupted
+                    self.grant = self._on_release(stuck or {}, reusable) or self.grant
             return self._held_s
 
     def __enter__(self) -> Self:

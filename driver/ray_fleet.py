@@ -1,24 +1,38 @@
 """A cluster's devices, for one driver."""
 
+import random
 import secrets
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 
 from ..cluster import ray_accounts
 from ..cluster.allocator_client import AllocatorClient
-from ..cluster.board import FAULT_LIMIT, SET_ASIDE_S
-from ..cluster.claims import Claim, Refusal, Report, Snapshot, Waiting
-from ..cluster.eligibility import all_devices, describe, options
-from ..core.devices import DeviceBusy, DeviceRequest, Grant, Node, WorkerLost
+from ..cluster.autoscaling import most_addable
+from ..cluster.claims import Claim, Inventory, Refusal, Report, Snapshot, Waiting
+from ..cluster.eligibility import best_linked, describe, options
+from ..core.devices import (
+    ClusterLost,
+    Device,
+    DeviceBusy,
+    DeviceRequest,
+    Grant,
+    Node,
+    NodeFault,
+    WorkerLost,
+)
 from ..core.errors import FleettuneError, InputError
 from ..workers.actor import run_on_node
 from ..workers.inventory import survey
 from .actor_pool import ActorPool
 from .lease import Lease, fetch, pack
+from .node_faults import NodeFaults
+from .preparation import Preparation, Prepare
 from .seating import Held, Unusable, take_seat
 
 Result = TypeVar("Result")
@@ -28,11 +42,32 @@ _PREPARE_HOLD_S = 3
 """A grant is kept this long while its node is prepared. After that, others get the devices meanwhile."""
 _RETURN_S = 600
 """How long to wait when the last node that could serve a request has left."""
-_LOST_WORKER_LIMIT = 5
+
+
+class Site(NamedTuple):
+    node: Node
+    device: Device
+    addable_per_node: int
+    """The most such GPUs on a node that the autoscaler could add."""
+
+
+@dataclass
+class _Asker:
+    """The caller of one request."""
+
+    on_wait: Callable[[str], None]
+    stop: Callable[[], bool]
+    preparation: Preparation = field(default_factory=lambda: Preparation(None))
+    reason: str | None = None
+
+    def tell(self, reason: str) -> None:
+        if reason != self.reason:
+            self.reason = reason
+            self.on_wait(reason)
 
 
 class Fleet:
-    """Thread-safe. Every method blocks."""
+    """Thread-safe. Every method blocks, and may raise ClusterLost."""
 
     def __init__(self) -> None:
         self._allocator = AllocatorClient(survey)
@@ -41,172 +76,218 @@ class Fleet:
         self._nodes: dict[str, Node] = {}
         self._leases: dict[str, Lease] = {}
         self._kinds: dict[tuple[str, str | None, float | None], str] = {}
-        self._familiar: set[str] = set()
-        self._faults: dict[str, list[tuple[str, float]]] = {}
+        self._familiar: dict[str, set[str]] = {}
+        self._faults = NodeFaults()
         self._closed = False
+
+    def check(self) -> None:
+        """Raises ClusterLost if the head has gone. It makes no call."""
+        self._allocator.check()
 
     def nodes(self) -> list[Node]:
         """Those that have devices to give."""
-        nodes, failures = self._allocator.nodes()
-        if failures and not nodes:
-            raise FleettuneError(f"No node could list its devices. {next(iter(failures.values()))}")
-        self._nodes = self._nodes | {node.id: node for node in nodes}
-        return sorted(nodes, key=lambda node: (node.hostname, node.id))
+        found = self._inventory()
+        if found.unreadable and not found.nodes:
+            raise FleettuneError(f"No node could list its devices. {found.unreadable[0]}")
+        return sorted(found.nodes, key=lambda node: (node.hostname, node.id))
 
     def unreadable_nodes(self) -> list[str]:
         """Those that could not list their devices, each with the error."""
-        return list(self._allocator.nodes()[1].values())
+        return self._inventory().unreadable
+
+    def nodes_for(self, request: DeviceRequest) -> set[str]:
+        """The ids of those that the request could be given, were they free."""
+        nodes = self._inventory().nodes
+        found = options(request, nodes, without=self._faults.refused_devices(nodes, request.owner))
+        return set(best_linked(found, request.count) or found)
 
     def snapshot(self) -> Snapshot:
         """Who holds each device, who waits and for what, and what is set aside, across the cluster."""
         return self._allocator.snapshot()
 
-    def call(self, node_id: str, function: Callable[..., Result], *args: Any) -> Result:
-        """Runs a function on a node, holding no device."""
+    def call(
+        self,
+        node_id: str,
+        function: Callable[..., Result],
+        *args: Any,
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> Result:
+        """Runs a function on a node, holding no device. Raises WorkerLost if it is given up."""
         task, work = self._run_on_node.options(**ray_accounts.on_node(node_id)), pack(function, args)
         where = self._nodes[node_id].hostname if node_id in self._nodes else f"node {node_id[:8]}"
-        result: Result = fetch(lambda: task.remote(work), where, lambda: self._closed)
+        result: Result = fetch(lambda: task.remote(work), where, self._stop_rule(give_up))
         return result
 
     def report_launch(self, node_id: str, node_fault: str | None) -> None:
         """`node_fault` says why a launch failed, where the node was to blame and not the config."""
-        if node_fault is None:
-            self._faults.pop(node_id, None)
-        else:
-            self._faults.setdefault(node_id, []).append((node_fault, time.monotonic()))
+        self._faults.count_launch(node_id, node_fault)
         kind = "launched" if node_fault is None else "launch_failed"
         self._allocator.report(Report(kind=kind, subject=node_id, reason=node_fault or ""))
+
+    def decline(self, node_id: str, owner: str, fault: str) -> None:
+        """Keeps one owner off a node for a while."""
+        self._faults.decline(node_id, owner, fault)
+
+    def find(
+        self,
+        request: DeviceRequest,
+        *,
+        on_wait: Callable[[str], None] = lambda reason: None,
+        give_up: Callable[[], bool] = lambda: False,
+    ) -> Site | None:
+        """One of the largest nodes that could serve the request, busy or not. Nothing is held.
+
+        Where there is none, it asks the autoscaler and waits, or raises as `acquire` does.
+        """
+        asker = _Asker(on_wait, self._stop_rule(give_up))
+        while not asker.stop():
+            cluster = self._inventory()
+            refused = self._faults.refused_devices(cluster.nodes, request.owner)
+            if found := options(request, cluster.nodes, cluster.types, refused):
+                most = max(map(len, found.values()))
+                # At random, so that twenty studies do not fetch their models to one disk.
+                node_id = random.choice([node for node, devices in found.items() if len(devices) == most])
+                self._familiar.setdefault(request.owner, set()).add(node_id)
+                device = found[node_id][0]
+                return Site(self._nodes[node_id], device, most_addable(device, cluster.types))
+            claim = Claim(ticket=secrets.token_hex(8), request=request, since=time.time(), refused=refused)
+            try:
+                self._wait_for_grant(claim, asker, until_a_node_exists=True)
+            finally:
+                self._allocator.remove(claim.ticket)
+        return None
 
     def acquire(
         self,
         request: DeviceRequest,
         *,
-        prepare: Callable[[Node], object] | None = None,
+        prepare: Prepare | None = None,
+        avoid: Collection[str] = (),
         on_wait: Callable[[str], None] = lambda reason: None,
         give_up: Callable[[], bool] = lambda: False,
     ) -> Lease | None:
         """Waits for the devices, calling `on_wait` whenever the reason changes. None once `give_up` says so.
 
-        `prepare` runs here, once for each node that is chosen, before any device of it is held. Raises
-        InputError if no node can ever meet the request, and DeviceBusy if all that could are unusable.
+        `prepare` runs in a thread, for each node that is chosen, before any device of it is held. If it raises
+        NodeFault, another node is chosen. The nodes to `avoid` are used only if no others could serve.
+        Raises InputError if no node can ever meet the request, and DeviceBusy if all that could are unusable.
         """
         if request.count < 1:
             raise InputError(f"{request.owner} asks for {request.count} devices; it needs at least one.")
-        family = request.owner, request.gpu, request.min_memory_gib
-        claim = Claim(ticket="", request=request, since=time.time(), refused=self._on_failing_nodes())
-        reasons: list[str] = []
-        lost_workers = 0
-
-        def tell(reason: str) -> None:
-            if reasons != [reason]:
-                reasons[:] = [reason]
-                on_wait(reason)
-
-        def stop() -> bool:
-            return self._closed or give_up()
-
-        while not stop():
+        owner, family = request.owner, (request.owner, request.gpu, request.min_memory_gib)
+        asker = _Asker(on_wait, self._stop_rule(give_up), Preparation(prepare))
+        claim = Claim(ticket="", request=request, since=time.time(), avoided=list(avoid))
+        unusable: dict[str, str] = {}
+        lost_workers: Counter[str] = Counter()
+        while not asker.stop():
             claim = claim.replace(
                 ticket=secrets.token_hex(8),
                 request=request.replace(kind=request.kind or self._kinds.get(family)),
-                familiar=list(self._familiar),
+                familiar=list(self._familiar.get(owner, ())),
+                refused=unusable | self._faults.refused_devices(self._nodes.values(), owner),
             )
             lease, reports = None, []
             try:
-                if not (grant := self._wait_for_grant(claim, tell, stop)):
+                if not (grant := self._wait_for_grant(claim, asker)):
                     break
                 if not request.uuid:
                     self._kinds.setdefault(family, grant.devices[0].kind)
                 node = self._node(grant)
                 if node.id not in claim.prepared:
-                    in_time = self._prepare(claim, node, prepare, stop)
+                    in_time = self._prepare(claim, node, asker)
                     claim = claim.replace(prepared=[*claim.prepared, node.id])
                     if not in_time:
                         continue
-                lease = self._seat(claim, node, grant, stop)
+                lease = self._seat(claim, node, grant, asker.stop)
                 return lease
             except Held as held:
                 reports = [
                     Report(kind="held", subject=uuid, reason=why) for uuid, why in held.reasons.items()
                 ]
-            except Unusable as unusable:
-                reports = [Report(kind="unusable", subject=unusable.uuid, reason=unusable.reason)]
-                claim = claim.replace(refused={**claim.refused, unusable.uuid: unusable.reason})
-            except WorkerLost:
-                if stop():
-                    break
-                # An idle actor or its node has gone, and the allocator may not know yet.
-                if (lost_workers := lost_workers + 1) > _LOST_WORKER_LIMIT:
-                    raise
-                time.sleep(_POLL_S * lost_workers)
+            except Unusable as device:
+                reports = [Report(kind="unusable", subject=device.uuid, reason=device.reason)]
+                unusable[device.uuid] = device.reason
+            except NodeFault as fault:
+                assert grant
+                self.decline(grant.node_id, owner, str(fault))
+            except WorkerLost as error:
+                assert grant
+                # The first may be an idle actor that has gone, or a node whose end the allocator will soon see.
+                if lost_workers[grant.node_id] and not asker.stop():
+                    self.report_launch(grant.node_id, str(error))
+                    claim = claim.replace(avoided=[*claim.avoided, grant.node_id])
+                    time.sleep(_POLL_S * lost_workers[grant.node_id])
+                lost_workers[grant.node_id] += 1
             finally:
                 if lease is None:
                     self._allocator.remove(claim.ticket, *reports)
         return None
 
-    def _on_failing_nodes(self) -> dict[str, str]:
-        """The allocator offers a node that is set aside as a last resort. We decline if we saw it fail."""
-        return {
-            device.uuid: f"{node.hostname} is set aside: {len(faults)} launches failed in a row ({faults[-1][0]})."
-            for node_id, faults in list(self._faults.items())
-            if len(faults) >= FAULT_LIMIT and time.monotonic() - faults[-1][1] < SET_ASIDE_S
-            if (node := self._nodes.get(node_id))
-            for device in all_devices(node)
-        }
+    def _stop_rule(self, give_up: Callable[[], bool]) -> Callable[[], bool]:
+        def stop() -> bool:
+            if self._closed or give_up():
+                return True
+            self.check()
+            return False
 
-    def _wait_for_grant(
-        self, claim: Claim, tell: Callable[[str], None], stop: Callable[[], bool]
-    ) -> Grant | None:
+        return stop
+
+    def _inventory(self) -> Inventory:
+        found = self._allocator.inventory()
+        self._nodes = self._nodes | {node.id: node for node in found.nodes}
+        return found
+
+    def _wait_for_grant(self, claim: Claim, asker: _Asker, until_a_node_exists: bool = False) -> Grant | None:
         self._allocator.add(claim)
         request, gone_at = claim.request, None
-        while not stop():
+        while not asker.stop():
             match self._allocator.answer(claim.ticket, _POLL_S):
                 case Grant() as grant:
                     return grant
                 case Refusal(reason=reason, busy=True):
                     raise DeviceBusy(reason, request.uuid or "")
-                case Refusal() if not request.uuid and options(request, list(self._nodes.values())):
+                case Refusal(no_node=True) if not request.uuid and options(
+                    request, list(self._nodes.values())
+                ):
                     gone_at = gone_at or time.monotonic()
                     if time.monotonic() - gone_at > _RETURN_S:
-                        raise FleettuneError(
+                        raise ClusterLost(
                             f"The last node with {describe(request)} left and has not returned."
                         )
-                    tell(f"waiting for a node with {describe(request)} to come back")
+                    asker.tell(f"waiting for a node with {describe(request)} to come back")
                 case Refusal(reason=reason):
                     failures = "".join(f" Left out: {failure}" for failure in self.unreadable_nodes())
                     raise InputError(reason + failures)
+                case Waiting(no_node=False) if until_a_node_exists:
+                    return None
                 case Waiting(reason=reason, node_id=node_id):
                     gone_at = None
-                    tell(reason)
-                    if node_id:
-                        self._actors.warm(node_id)
+                    asker.tell(reason)
+                    if node_id and node_id not in self._nodes:
+                        self._inventory()
+                    # Else a node that has been emptied for it would fill again during the download.
+                    if node := self._nodes.get(node_id or ""):
+                        self._actors.warm(node.id)
+                        asker.preparation.start_if_idle(node)
         return None
 
     def _node(self, grant: Grant) -> Node:
         if grant.node_id not in self._nodes:
-            self.nodes()
+            self._inventory()
         if grant.node_id not in self._nodes:
             raise WorkerLost(f"{grant.hostname} left the cluster.")
         return self._nodes[grant.node_id]
 
-    def _prepare(
-        self, claim: Claim, node: Node, prepare: Callable[[Node], object] | None, stop: Callable[[], bool]
-    ) -> bool:
+    def _prepare(self, claim: Claim, node: Node, asker: _Asker) -> bool:
         """False if it took so long that the grant went back."""
         self._actors.warm(node.id)
-        if prepare is None:
-            return True
-        gave_back: list[bool] = []
-        timer = threading.Timer(
-            _PREPARE_HOLD_S, lambda: gave_back.append(self._allocator.remove(claim.ticket))
-        )
-        timer.start()
-        try:
-            prepare(node)
-        finally:
-            timer.cancel()
-            timer.join()
-        return not gave_back and not stop()
+        if asker.preparation.finish(node, _PREPARE_HOLD_S):
+            return not asker.stop()
+        self._allocator.remove(claim.ticket)
+        asker.tell(f"waiting for {node.hostname} to fetch the program and the model")
+        while not asker.stop() and not asker.preparation.finish(node, _POLL_S):
+            pass
+        return False
 
     def _seat(self, claim: Claim, node: Node, grant: Grant, stop: Callable[[], bool]) -> Lease:
         actor = self._actors.take(node.id)
@@ -215,22 +296,29 @@ class Fleet:
         except (Held, Unusable):
             self._actors.put(node.id, actor)
             raise
-        except BaseException:
-            ray.kill(actor)
+        except BaseException as error:
+            if isinstance(error, NodeFault):
+                self.report_launch(node.id, str(error))
+            if not self._allocator.lost:
+                ray.kill(actor)
             raise
 
-        def on_release(stuck: dict[str, str], reusable: bool) -> None:
+        def on_release(stuck: dict[str, str], reusable: bool) -> Grant | None:
             del self._leases[claim.ticket]
+            if self._allocator.lost:
+                return None  # these calls would wait for the head
             if reusable:
                 self._actors.put(node.id, actor)
             else:
                 ray.kill(actor)
             ray.util.remove_placement_group(group)
+            last = self._allocator.grant(claim.ticket)
             reports = [Report(kind="unusable", subject=uuid, reason=why) for uuid, why in stuck.items()]
             self._allocator.remove(claim.ticket, *reports)
+            return last
 
         self._allocator.report(*(Report(kind="usable", subject=device.uuid) for device in grant.devices))
-        self._familiar.add(node.id)
+        self._familiar.setdefault(claim.request.owner, set()).add(node.id)
         lease = self._leases[claim.ticket] = Lease(grant, actor, warnings, on_release)
         return lease
 

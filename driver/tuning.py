@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +18,7 @@ from ..core.ledger import Ledger
 from ..core.spec import Study
 from ..core.specfile import load_study, with_absolute_paths
 from ..core.traces.workload import load_workload
+from ..workers.inventory import MAX_LOGICAL_GPUS
 from .fleet import open_fleet
 from .study import events as ev
 from .study.inputs import CheckedStudy, is_virtual
@@ -94,7 +98,7 @@ def run_jobs(
         try:
             if progress:
                 progress(name, job.state, job.state.queued)
-            job.run(fleet, interrupt.is_set, progress and (lambda state, event: progress(name, state, event)))
+            job.run(store, fleet, interrupt.is_set, partial(progress, name) if progress else None)
         except Exception as error:
             errors[name] = error
         finally:
@@ -113,10 +117,8 @@ def run_jobs(
         except KeyboardInterrupt:
             interrupt.set()
             deadline = time.monotonic() + INTERRUPT_GRACE_S
-            # A study that is still fetching its model holds nothing, and need not be waited for.
-            for job, done in zip(jobs, finished, strict=True):
-                if job.state.facts and not job.resuming:
-                    done.wait(max(0, deadline - time.monotonic()))
+            for done in finished:
+                done.wait(max(0, deadline - time.monotonic()))
     if len(jobs) == 1 and errors and not interrupt.is_set():
         raise _naming_source(errors.popitem()[1], jobs[0])
     results = [read_result(store, job.writer.name) for job in jobs]
@@ -137,19 +139,30 @@ def _naming_source(error: Exception, job: StudyJob) -> Exception:
     )
 
 
+def _logical_gpus(studies: Sequence[Study]) -> str | None:
+    """What an embedded Ray needs in order to run simulated engines."""
+    if os.environ.get("FLEETTUNE_LOGICAL_GPUS") or any(each.engine.kind != "simulated" for each in studies):
+        return None
+    counts: Counter[str] = Counter()
+    for study in studies:
+        limit = study.hardware.trial_limit
+        counts |= {
+            study.hardware.gpu or "H100": limit * study.search.parallel if limit else DEFAULT_LOGICAL_GPUS
+        }
+    return ",".join(f"{gpu}:{min(count, MAX_LOGICAL_GPUS // len(counts))}" for gpu, count in counts.items())
+
+
 @contextlib.contextmanager
 def _fleet_for(studies: Sequence[Study], ray: str | None) -> Iterator[Callable[[], Fleet]]:
     """Ray is started only where a study needs it. If it cannot be, that is each such study's error."""
     on_ray = [study for study in studies if not is_virtual(study)]
-    logical = None
-    if on_ray and all(study.engine.kind == "simulated" for study in on_ray):
-        hardware = on_ray[0].hardware
-        logical = f"{hardware.gpu or 'H100'}:{hardware.max_gpus or DEFAULT_LOGICAL_GPUS}"
     with contextlib.ExitStack() as stack:
         opened: Fleet | FleettuneError = FleettuneError("No study asked for a cluster.")
         try:
             if on_ray:
-                opened = stack.enter_context(open_fleet(ray, logical_gpus=None if ray else logical))
+                opened = stack.enter_context(
+                    open_fleet(ray, logical_gpus=None if ray else _logical_gpus(on_ray))
+                )
         except FleettuneError as error:
             opened = error
 

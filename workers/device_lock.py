@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ..core.devices import Device, DeviceBusy
-from ..core.errors import FleettuneError
+from ..core.devices import Device, DeviceBusy, NodeFault
 from .process_tree import MARK_PREFIX, end_tree, marked
 
 _TURN_KEPT_S = 3
@@ -36,7 +35,7 @@ def _open(device: Device, suffix: str) -> int:
             return os.open(path, flags)
         os.fchmod(descriptor, 0o666)
     except OSError as error:
-        raise FleettuneError(
+        raise NodeFault(
             f"Cannot open the lock of {device.label}: {error}. "
             "Set FLEETTUNE_LOCK_DIR to a folder that every user of this host can write."
         ) from None

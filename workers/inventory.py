@@ -18,7 +18,7 @@ from . import nvml
 from .device_lock import holders_of
 
 _LOGICAL = re.compile(r"\s*([^:]*[^:\s])\s*:\s*(\d{1,4})\s*(?::\s*(\d+(?:\.\d+)?)\s*)?")
-_MAX_LOGICAL_GPUS = 1024
+MAX_LOGICAL_GPUS = 1024
 
 
 def _hostname() -> str:
@@ -53,10 +53,10 @@ def logical_devices(text: str) -> list[Device]:
     devices: list[Device] = []
     for part in text.split(","):
         match = _LOGICAL.fullmatch(part)
-        if not match or not 0 < int(match[2]) <= _MAX_LOGICAL_GPUS - len(devices):
+        if not match or not 0 < int(match[2]) <= MAX_LOGICAL_GPUS - len(devices):
             raise InputError(
                 f"Cannot read the logical GPUs '{text}'. Write NAME:COUNT or NAME:COUNT:GIB, such as H100:8, "
-                f"for 1 to {_MAX_LOGICAL_GPUS} in all."
+                f"for 1 to {MAX_LOGICAL_GPUS} in all."
             )
         devices += [
             Device(

@@ -78,6 +78,7 @@ class Seat:
         pinning = {
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in self._gpus),
+            "FLEETTUNE_DEVICES": ",".join(device.uuid for device in self.devices),
         }
         with self._guard:
             if self._closed:

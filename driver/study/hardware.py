@@ -2,54 +2,21 @@
 
 from __future__ import annotations
 
-import math
 import threading
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ...core.devices import Device, Node
+from ...core.devices import ClusterLost, Device, DeviceBusy, DeviceRequest, Node, NodeFault, WorkerLost
 from ...core.engines.facts import EngineFacts
 from ...core.errors import FleettuneError, InputError
-from ...core.spec import Hardware, Study
+from ...core.spec import Study
 from ...workers.engines.prepare import prepare
 
 if TYPE_CHECKING:
     from ..fleet import Fleet
 
-
-def _offered(node: Node, hardware: Hardware) -> list[Device]:
-    wants_cpu = node.cpu and hardware.gpu and node.cpu.matches(hardware.gpu)
-    return [node.cpu] if node.cpu and wants_cpu else node.devices
-
-
-def _alike(device: Device, other: Device) -> bool:
-    # A logical GPU need not state its memory, which the simulator then fills in.
-    return device.kind == other.kind if device.memory_gib else device.name == other.name
-
-
-def choose_device(
-    nodes: Sequence[Node], hardware: Hardware, like: Device | None = None
-) -> tuple[Node, Device]:
-    """The commonest kind that fits, GPUs first, on the node that has the most of it."""
-    fitting = [
-        (node, device)
-        for node in nodes
-        for device in _offered(node, hardware)
-        if (not hardware.gpu or device.matches(hardware.gpu))
-        and (device.memory_gib or math.inf) >= (hardware.min_memory_gib or 0)
-        and (like is None or _alike(device, like))
-    ]
-    if not fitting:
-        memory = f" with {hardware.min_memory_gib:g} GiB" if hardware.min_memory_gib else ""
-        counts = Counter(device.kind for node in nodes for device in node.devices)
-        have = ", ".join(f"{count} × {each}" for each, count in counts.items()) or "none"
-        raise InputError(
-            f"hardware: no node has '{like.kind if like else hardware.gpu or 'a device'}'{memory}. There are: {have}."
-        )
-    in_cluster = Counter(device.kind for _, device in fitting)
-    in_node = Counter((node.id, device.kind) for node, device in fitting)
-    return max(fitting, key=lambda at: (at[1].is_gpu, in_cluster[at[1].kind], in_node[at[0].id, at[1].kind]))
+NODES_TO_TRY = 3
+"""A fault that so many nodes share is taken to be the study's."""
 
 
 def what_changed(then: EngineFacts, now: EngineFacts) -> str | None:
@@ -58,6 +25,14 @@ def what_changed(then: EngineFacts, now: EngineFacts) -> str | None:
     if then.version != now.version:
         return f"the engine's version has changed ({then.version} then, {now.version} now)"
     return None
+
+
+def request_for(study: Study, owner: str, purpose: str, like: Device | None, count: int = 1) -> DeviceRequest:
+    hardware = study.hardware
+    request = DeviceRequest(owner=owner, purpose=purpose, count=count, owner_limit=hardware.max_total_gpus)
+    if like:
+        return request.replace(gpu=None if like.is_gpu else "cpu", kind=like.kind)
+    return request.replace(gpu=hardware.gpu, min_memory_gib=hardware.min_memory_gib)
 
 
 def _pinned(study: Study, facts: EngineFacts | None) -> Study:
@@ -72,19 +47,66 @@ def _pinned(study: Study, facts: EngineFacts | None) -> Study:
 class NodePreparer:
     """Fetches the program and the weights once on each node, before its devices are held."""
 
-    def __init__(self, fleet: Fleet, study: Study, known: EngineFacts | None) -> None:
-        self._fleet = fleet
-        node, self.device = choose_device(fleet.nodes(), study.hardware, known.device if known else None)
-        self.facts: EngineFacts = fleet.call(node.id, prepare, _pinned(study, known), node, self.device)
-        self._study = _pinned(study, self.facts)
-        self._ready = {node.id}
-        self._lock = threading.Lock()
+    def __init__(
+        self,
+        fleet: Fleet,
+        study: Study,
+        owner: str,
+        known: EngineFacts | None,
+        on_wait: Callable[[str], None],
+        give_up: Callable[[], bool],
+    ) -> None:
+        """Settles the device type and reads the facts on a first node. Raises WorkerLost if it is given up."""
+        self._fleet, self._owner = fleet, owner
+        self._locks: dict[str, threading.Lock] = {}
+        self.notes: list[str] = []
+        """The nodes that were passed over for it."""
+        request = request_for(study, owner, "preparation", known.device if known else None)
+        errors: list[FleettuneError] = []
+        while len(errors) < NODES_TO_TRY:
+            try:
+                site = fleet.find(request, on_wait=on_wait, give_up=give_up)
+            except DeviceBusy:
+                if errors:
+                    break
+                raise
+            except InputError as error:
+                raise InputError(f"hardware: {error}") from None
+            if site is None:
+                raise WorkerLost("The study was stopped before it had a node.")
+            node, self.device = site.node, site.device
+            try:
+                facts = fleet.call(
+                    node.id, prepare, _pinned(study, known), node, self.device, give_up=give_up
+                )
+            except ClusterLost:
+                raise
+            except FleettuneError as error:
+                errors.append(error)
+                if not isinstance(error, WorkerLost):
+                    fleet.decline(node.id, owner, str(error))
+                    self.notes.append(passed_over(node, error))
+                continue
+            self.facts = facts.replace(devices_per_node=max(facts.devices_per_node, site.addable_per_node))
+            self._study, self._ready = _pinned(study, facts), {node.id}
+            return
+        raise errors[0]
 
     def __call__(self, node: Node) -> None:
-        with self._lock:
+        """Raises NodeFault where the study cannot run on this node, as it could on the first."""
+        with self._locks.setdefault(node.id, threading.Lock()):
             if node.id in self._ready:
                 return
-            facts = self._fleet.call(node.id, prepare, self._study, node, self.device)
+            try:
+                facts = self._fleet.call(node.id, prepare, self._study, node, self.device)
+            except (ClusterLost, WorkerLost):
+                raise
+            except FleettuneError as error:
+                raise NodeFault(str(error)) from None
             if change := what_changed(self.facts, facts):
-                raise FleettuneError(f"On {node.hostname}, {change}. Trials there could not be compared.")
+                raise NodeFault(f"Its trials could not be compared, since {change}.")
             self._ready.add(node.id)
+
+
+def passed_over(node: Node, error: Exception) -> str:
+    return f"{node.hostname} is passed over. {error}"

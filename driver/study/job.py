@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ...core.devices import ClusterLost, DeviceBusy, NodeFault, WorkerLost
 from ...core.engines.facts import EngineFacts
 from ...core.engines.space import Space
 from ...core.errors import FleettuneError, InputError
@@ -20,7 +21,8 @@ from . import events as ev
 from .executor import Executor
 from .hardware import NodePreparer, what_changed
 from .inputs import CheckedStudy, is_virtual, queue_study, refuse_changed_files, stored_workload
-from .loop import Journal, Observer, drive
+from .loop import Journal, LedgerLost, Observer, drive
+from .precedents import similar_studies
 from .ray_executor import RayExecutor
 from .result import read_state
 from .setup import Setup
@@ -29,6 +31,9 @@ from .virtual_executor import VirtualExecutor
 
 if TYPE_CHECKING:
     from ..fleet import Fleet
+
+_CLUSTER_FAULTS = (ClusterLost, DeviceBusy, NodeFault, WorkerLost)
+"""They say nothing of the study, which is left `interrupted`."""
 
 
 @dataclass
@@ -55,42 +60,67 @@ class StudyJob:
         return self.state.queued.study
 
     def run(
-        self, fleet: Callable[[], Fleet], interrupted: Callable[[], bool], observer: Observer | None
+        self,
+        ledger: Ledger,
+        fleet: Callable[[], Fleet],
+        interrupted: Callable[[], bool],
+        observer: Observer | None,
     ) -> None:
         """A fault is recorded in the ledger and then raised."""
         journal = Journal(self.writer, self.state, time.monotonic, observer)
+
+        def stopped() -> bool:
+            return interrupted() or self.writer.cancel_requested()
+
         with contextlib.closing(self.writer):
             if self.state.ended and self.state.ended.state == "done":
                 return
             try:
-                setup, executor = self._prepare(journal, fleet)
+                setup, executor = self._prepare(ledger, journal, fleet, stopped)
                 drive(setup, journal, executor, interrupted)
-            except Fenced:
+            except (Fenced, LedgerLost):
                 raise
             except Exception as error:
+                if isinstance(error, FleettuneError) and stopped():
+                    self._take_over(journal)
+                    journal.record(ev.StudyEnded(state="interrupted" if interrupted() else "cancelled"))
+                    return
                 # A refusal to resume leaves the study as it was.
                 if not self.resuming:
+                    state = "interrupted" if isinstance(error, _CLUSTER_FAULTS) else "failed"
                     with contextlib.suppress(FleettuneError):
-                        journal.record(ev.StudyEnded(state="failed", error=str(error) or repr(error)))
+                        journal.record(ev.StudyEnded(state=state, error=str(error) or repr(error)))
                 raise
 
-    def _prepare(self, journal: Journal, fleet: Callable[[], Fleet]) -> tuple[Setup, Executor]:
-        known = self.state.facts
+    def _take_over(self, journal: Journal) -> None:
+        """Before any event that counts GPU time, since the last driver's clock is not this one's."""
+        if self.resuming:
+            journal.record(ev.StudyResumed())
+            self.resuming = False
+
+    def _prepare(
+        self, ledger: Ledger, journal: Journal, fleet: Callable[[], Fleet], stopped: Callable[[], bool]
+    ) -> tuple[Setup, Executor]:
+        def on_wait(reason: str) -> None:
+            journal.record(ev.StudyWaiting(reason=reason))
+
+        known, passed_over = self.state.facts, []
         executor: Executor
         if is_virtual(self.study):
             setup = self._setup(simulated_facts(self.study))
             executor = VirtualExecutor(setup)
             journal.clock = executor.clock
         else:
-            nodes = NodePreparer(fleet(), self.study, known)
-            setup = self._setup(nodes.facts)
+            nodes = NodePreparer(fleet(), self.study, self.writer.name, known, on_wait, stopped)
+            setup, passed_over = self._setup(nodes.facts), nodes.notes
             executor = RayExecutor(setup, fleet(), self.writer.name, nodes)
-        if self.resuming:
-            journal.record(ev.StudyResumed())
-            self.resuming = False
+        self._take_over(journal)
+        for note in passed_over:
+            journal.record(ev.StudyNoted(note=note))
         if known is None:
             notes = [*setup.space.notes, *_too_long(setup), budget.forecast(setup, self.state)]
-            journal.record(ev.StudyPrepared(facts=setup.space.facts, notes=notes))
+            precedents = similar_studies(ledger, setup.space, setup.workload.profile)
+            journal.record(ev.StudyPrepared(facts=setup.space.facts, notes=notes, precedents=precedents))
         return setup, executor
 
     def _setup(self, facts: EngineFacts) -> Setup:

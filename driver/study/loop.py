@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ...core.ledger import Writer
+from ...core.errors import FleettuneError
+from ...core.ledger import Fenced, Writer
 from . import events as ev
 from .executor import Clock, Executor
 from .machine import next_order
@@ -14,6 +15,10 @@ from .state import StudyState
 HEARTBEAT_S = 15.0
 
 Observer = Callable[[StudyState, ev.Event], None]
+
+
+class LedgerLost(FleettuneError):
+    """An event could not be stored. The study stays as the ledger last saw it, and can be resumed."""
 
 
 @dataclass
@@ -30,9 +35,13 @@ class Journal:
         self.written_at_s = self.clock()
         event = event.replace(clock_s=self.written_at_s)
         self.state.apply(event)
-        self.writer.append(
-            event.model_dump(mode="json"), self.state.run_state, summary_details(self.state), rows
-        )
+        stored = event.model_dump(mode="json")
+        try:
+            self.writer.append(stored, self.state.run_state, summary_details(self.state), rows)
+        except Fenced:
+            raise
+        except FleettuneError as error:
+            raise LedgerLost(f"{error} Then go on with `fleettune resume {self.writer.name}`.") from error
         if self.observer:
             self.observer(self.state, event)
 

@@ -8,15 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from ...core.devices import DeviceRequest
+from ...core.devices import ClusterLost, DeviceRequest, Node, NodeFault
 from ...core.engines.facts import Failure
 from ...core.errors import FleettuneError
 from ...core.probe import ProbePlan
 from ...core.trial import Trial
 from ...workers.engines.session import EngineSession
 from . import events as ev
+from .blame import Blame
 from .executor import Report, launch_report, probe_report
-from .hardware import NodePreparer
+from .hardware import NodePreparer, passed_over, request_for
 from .llm import ask
 from .setup import Setup
 
@@ -31,7 +32,11 @@ CLOSE_GRACE_S = 30
 class _Launch:
     name: str
     trial: Trial
+    request: DeviceRequest
+    blame: Blame
     plans: queue.SimpleQueue[ProbePlan | None] = field(default_factory=queue.SimpleQueue)
+    worked: bool = False
+    """It has finished a probe, and not failed."""
     ended: threading.Event = field(default_factory=threading.Event)
     released: threading.Event = field(default_factory=threading.Event)
 
@@ -43,12 +48,19 @@ class RayExecutor:
         self._owner = owner
         self._nodes = nodes
         self._launches: dict[str, _Launch] = {}
+        self._blame: dict[str, Blame] = {}
+        self._notes: set[str] = set()
         self._reports: queue.SimpleQueue[Report | Exception] = queue.SimpleQueue()
 
     def start(self, order: ev.Event) -> None:
         match order:
             case ev.TrialStarted() | ev.TurnStarted():
-                launch = self._launches[order.launch] = _Launch(order.launch, order.trial)
+                trial = order.trial
+                request = request_for(
+                    self._setup.study, self._owner, order.launch, self._nodes.device, trial.gpus
+                )
+                blame = self._blame.setdefault(trial.signature, Blame())
+                launch = self._launches[order.launch] = _Launch(order.launch, trial, request, blame)
                 self._in_thread(lambda: self._hold_devices(launch))
             case ev.ProbeStarted():
                 self._launches[order.launch].plans.put(order.plan)
@@ -61,6 +73,7 @@ class RayExecutor:
         try:
             report = self._reports.get(timeout=POLL_S)
         except queue.Empty:
+            self._fleet.check()
             return None
         if isinstance(report, Exception):
             raise report
@@ -72,6 +85,10 @@ class RayExecutor:
             # What an engine says while we end it is of our making.
             if launch is None or launch.ended.is_set():
                 return None
+        elif isinstance(event, ev.StudyNoted):
+            if event.note in self._notes:
+                return None
+            self._notes.add(event.note)
         return report
 
     def close(self) -> None:
@@ -85,6 +102,9 @@ class RayExecutor:
         launch.ended.set()
         launch.plans.put(None)
 
+    def _tell(self, event: ev.Event) -> None:
+        self._reports.put(Report(event))
+
     def _in_thread(self, work: Callable[[], None]) -> None:
         def run() -> None:
             try:
@@ -96,55 +116,71 @@ class RayExecutor:
 
     def _hold_devices(self, launch: _Launch) -> None:
         try:
-            lease = self._acquire(launch)
-            if lease:
-                self._reports.put(Report(ev.DevicesGranted(launch=launch.name, grant=lease.grant)))
+            lease = self._fleet.acquire(
+                launch.request,
+                prepare=self._prepare,
+                avoid=launch.blame.avoided,
+                on_wait=lambda reason: self._tell(ev.DevicesAwaited(launch=launch.name, reason=reason)),
+                give_up=launch.ended.is_set,
+            )
+            if lease is None:
+                launch.ended.wait()
+                self._tell(ev.DevicesReleased(launch=launch.name))
+                return
+            with lease:
+                self._tell(ev.DevicesGranted(launch=launch.name, grant=lease.grant))
                 # In a thread of its own, so that the release need not wait for a launch or a probe.
                 self._in_thread(lambda: self._run_engine(launch, lease))
-            launch.ended.wait()
-            if lease:
-                lease.release()
-            self._reports.put(Report(ev.DevicesReleased(launch=launch.name)))
+                launch.ended.wait()
+            if launch.worked:
+                self._fleet.report_launch(lease.grant.node_id, None)
+                if (suspect := launch.blame.acquit()) and suspect[0] != lease.grant.node_id:
+                    self._blame_node(*suspect)
+            self._tell(ev.DevicesReleased(launch=launch.name, shared_with=lease.grant.shared_with))
         finally:
             launch.released.set()
 
-    def _acquire(self, launch: _Launch) -> Lease | None:
-        device = self._nodes.device
-        request = DeviceRequest(
-            owner=self._owner,
-            purpose=launch.name,
-            count=launch.trial.gpus,
-            gpu=None if device.is_gpu else "cpu",
-            kind=device.kind,
-        )
-        return self._fleet.acquire(
-            request,
-            prepare=self._nodes,
-            on_wait=lambda reason: self._reports.put(
-                Report(ev.DevicesAwaited(launch=launch.name, reason=reason))
-            ),
-            give_up=launch.ended.is_set,
-        )
+    def _prepare(self, node: Node) -> None:
+        try:
+            self._nodes(node)
+        except NodeFault as fault:
+            self._tell(ev.StudyNoted(note=passed_over(node, fault)))
+            raise
 
     def _run_engine(self, launch: _Launch, lease: Lease) -> None:
-        setup, node_id = self._setup, lease.grant.node_id
-        launched = None
+        failure = self._launch_and_probe(launch, lease)
+        if failure is None or launch.ended.is_set():
+            return
+        launch.worked = False
+        if failure.kind == "node":
+            self._blame_node(lease.grant.node_id, failure.message)
+        failure = launch.blame.judge(failure, lease.grant, self._fleet.nodes_for(launch.request))
+        self._reports.put(launch_report(launch.name, failure))
+
+    def _launch_and_probe(self, launch: _Launch, lease: Lease) -> Failure | None:
+        setup, launched = self._setup, None
         try:
             label = f"{self._owner}-{launch.name}"
             lease.open(
                 EngineSession, setup.study, setup.space.facts, setup.workload, launch.trial.config, label
             )
-            launched = lease.call("launch")
-            node_fault = (
-                launched.message if isinstance(launched, Failure) and launched.kind == "node" else None
-            )
-            self._fleet.report_launch(node_id, node_fault)
+            if isinstance(launched := lease.call("launch"), Failure):
+                return launched
             self._reports.put(launch_report(launch.name, launched))
             while plan := launch.plans.get():
-                self._reports.put(probe_report(launch.name, lease.call("probe", plan)))
+                if isinstance(result := lease.call("probe", plan), Failure):
+                    return result
+                launch.worked = True
+                self._reports.put(probe_report(launch.name, result))
+        except ClusterLost:
+            raise
         except FleettuneError as error:
-            # A lost worker or a busy device.
-            if not launch.ended.is_set():
-                failure = Failure(kind="node", phase="probe" if launched else "launch", message=str(error))
-                self._fleet.report_launch(node_id, failure.message)
-                self._reports.put(launch_report(launch.name, failure))
+            # A lost worker, a full disk or the like.
+            return Failure(kind="node", phase="probe" if launched else "launch", message=str(error))
+        return None
+
+    def _blame_node(self, node_id: str, fault: str) -> None:
+        self._fleet.report_launch(node_id, fault)
+        for entry in self._fleet.snapshot().set_aside:
+            if entry.node_id == node_id and entry.uuid is None:
+                self._tell(ev.StudyNoted(note=f"{entry.hostname} is set aside, since {entry.reason}"))

@@ -133,6 +133,36 @@ def test_small_claims_fill_the_fullest_node_and_record_their_neighbours():
     assert (grant.node_id, grant.shared_with, grant.cpus) == ("b", ["holder"], 16)
 
 
+def test_a_familiar_node_is_preferred_unless_it_is_whole():
+    a, b = node("a", 8), node("b", 8)
+
+    def chosen(*others):
+        return plan(Cluster([a, b]), [*others, claim("it").replace(familiar=["a"])], 0)["it"].node_id
+
+    assert chosen(holding(a, 0), holding(b, 0, 1)) == "a"
+    assert chosen(holding(b, 0, 1)) == "b"
+
+
+def test_a_node_to_avoid_is_a_last_resort_but_beats_a_worse_link():
+    a, b, linked = node("a", 2), node("b", 2), node("c", 2, linked=[(0, 1)])
+
+    def answer(nodes, *others, avoided):
+        return plan(Cluster(nodes), [*others, claim("it", count=2).replace(avoided=avoided)], 0)["it"]
+
+    assert isinstance(answer([a, b], holding(b, 0), avoided=["a"]), Waiting)
+    assert answer([a], avoided=["a"]).node_id == "a"
+    assert answer([a, linked], avoided=["c"]).node_id == "c"
+
+
+def test_the_node_with_the_fewest_holders_drains_and_never_one_that_a_tenant_blocks():
+    a, b = node("a", 4), node("b", 4)
+    singles = [holding(a, index, owner=f"small{index}") for index in range(3)]
+    assert ask([a, b], *singles, holding(b, 0, 1, 2, 3), count=4).node_id == "b"
+    assert ask([a, b], *singles, cluster={"tenants": {"b": 1}}, count=4).node_id == "a"
+    claims = [claim("large", count=4), claim("small", since=1)]
+    assert isinstance(plan(Cluster([b], tenants={"b": 1}), claims, 1)["small"], Grant)
+
+
 def test_the_cpu_of_a_gpu_host_is_had_alone():
     host = node("a", 2)
     assert "held by holder" in ask([host], holding(host, 0), gpu="cpu").reason
@@ -223,6 +253,14 @@ def test_a_silent_drivers_grant_is_taken_back():
     assert isinstance(board.sync("two", [claim("y")], [], SILENCE_S - 1)["y"], Waiting)
     assert [waiter.request.owner for waiter in board.snapshot(SILENCE_S - 1).waiting] == ["y"]
     assert isinstance(board.sync("two", [claim("y")], [], SILENCE_S + 1)["y"], Grant)
+
+
+def test_a_grant_names_all_who_shared_its_node_even_after_they_have_gone():
+    board = board_of(node("a", 2))
+    first = claim("x", "early").replace(grant=board.sync("one", [claim("x", "early")], [], 0)["x"])
+    assert board.sync("two", [claim("y", "late")], [], 1)["y"].shared_with == ["early"]
+    board.sync("two", [], [], 2)
+    assert (first.grant.shared_with, board.sync("one", [first], [], 3)["x"].shared_with) == ([], ["late"])
 
 
 def test_a_new_board_keeps_off_locked_devices_until_their_holders_speak():

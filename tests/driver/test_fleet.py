@@ -14,7 +14,7 @@ from fleettune.core.errors import InputError
 from fleettune.driver.fleet import open_fleet
 from fleettune.workers.seat import Seat
 from support.process_trees import Tenant, processes, survivors
-from support.ray_cluster import TESTS, RayCluster, wait_for
+from support.ray_cluster import TESTS, RayCluster, gpus_asked_of_autoscaler, wait_for
 
 pytestmark = pytest.mark.live
 
@@ -97,16 +97,7 @@ def test_an_impossible_request_fails_at_once(fleet):
         fleet.acquire(request(count=8))
 
 
-def test_waiting_is_explained_shown_to_the_autoscaler_and_can_be_given_up(fleet, ray, threads):
-    from ray.autoscaler.v2.sdk import get_cluster_resource_state
-
-    def demand():
-        state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
-        asked = [
-            each for constraint in state.cluster_resource_constraints for each in constraint.resource_requests
-        ]
-        return sum(each.count * each.request.resources_bundle["GPU"] for each in asked)
-
+def test_waiting_is_explained_shown_to_the_autoscaler_and_can_be_given_up(fleet, threads):
     with fleet.acquire(request("first", count=3)):
         reasons = []
         assert fleet.acquire(request(count=2), on_wait=reasons.append, give_up=lambda: bool(reasons)) is None
@@ -114,9 +105,9 @@ def test_waiting_is_explained_shown_to_the_autoscaler_and_can_be_given_up(fleet,
         snapshot = fleet.snapshot()
         assert [held.owner for held in snapshot.held] == ["first"]
         assert [waiter.request.owner for waiter in snapshot.waiting] == ["second"]
-        wait_for(lambda: demand() == 5)
+        wait_for(lambda: gpus_asked_of_autoscaler() == 5)
     second.result(60).release()
-    wait_for(lambda: demand() == 0)
+    wait_for(lambda: gpus_asked_of_autoscaler() == 0)
 
 
 def test_a_slow_preparation_holds_no_device(fleet, monkeypatch):

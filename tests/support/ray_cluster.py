@@ -1,9 +1,10 @@
 """A private Ray cluster of several logical nodes on this host: loopback only, with a token."""
 
+import json
 import socket
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -17,7 +18,7 @@ TESTS = Path(__file__).resolve().parents[1]
 
 # As ray.cluster_utils adds a node, which works on loopback where `ray start --address` does not.
 JOIN = """
-import sys, time
+import os, sys, time
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 address, cpus, gpus = sys.argv[1:]
@@ -25,6 +26,9 @@ params = RayParams(
     gcs_address=address, node_ip_address="127.0.0.1", num_cpus=int(cpus), num_gpus=int(gpus),
     object_store_memory=150 * 2**20, min_worker_port=0, max_worker_port=0, node_manager_port=0,
     dashboard_agent_listen_port=None, include_log_monitor=False,
+    # Nodes that start together would pick the same names.
+    raylet_socket_name=os.path.expanduser(f"~/raylet{os.getpid()}"),
+    plasma_store_socket_name=os.path.expanduser(f"~/plasma{os.getpid()}"),
 )
 node = Node(params, head=False, shutdown_at_exit=False, spawn_reaper=False)
 print("joined", flush=True)
@@ -39,6 +43,20 @@ def wait_for(condition, timeout_s=60):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return value
+
+
+def gpus_asked_of_autoscaler():
+    """From where either version of the autoscaler reads it."""
+    import ray
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    client = ray._private.worker.global_worker.gcs_client
+    first = json.loads(client.internal_kv_get(b"autoscaler_resource_request", None) or "[]")
+    return sum(bundle.get("GPU", 0) for bundle in first) + sum(
+        each.count * each.request.resources_bundle["GPU"]
+        for constraint in get_cluster_resource_state(client).cluster_resource_constraints
+        for each in constraint.resource_requests
+    )
 
 
 class RayCluster:
@@ -69,19 +87,30 @@ class RayCluster:
     def __exit__(self, *_):
         self._stack.close()
 
-    def add_nodes(self, *, cpus=4, **gpus_by_name):
-        """Each name is the node's hostname. Its value is like "H100:4", or None for a node with no GPU."""
+    def add_nodes(self, *, cpus=4, wrapper=lambda name: (), **gpus_by_name):
+        """Each name is the node's hostname. Its value is like "H100:4", or None for a node with no GPU.
+
+        A name that was used before is that host started again. `wrapper` gives a command to run the node in.
+        """
         for name, gpus in gpus_by_name.items():
             count = len(logical_devices(gpus)) if gpus else 0
-            command = [sys.executable, "-P", "-c", JOIN, self.address, cpus, count]
+            command = [*wrapper(name), sys.executable, "-P", "-c", JOIN, self.address, cpus, count]
             self._start(name, command, {"FLEETTUNE_LOGICAL_GPUS": gpus or ""})
         for name in gpus_by_name:
             wait_for(lambda name=name: self._is_up(name), 180)
 
-    def pid_of(self, node, program="raylet"):
+    def processes(self, node, program=""):
+        """Those of the node whose names start so."""
+        found = []
         for pid in self._nodes[node].pids():
-            if psutil.pid_exists(pid) and psutil.Process(pid).name() == program:
-                return pid
+            with suppress(psutil.NoSuchProcess):
+                if (process := psutil.Process(pid)).name().startswith(program):
+                    found.append(process)
+        return found
+
+    def pid_of(self, node, program="raylet"):
+        for process in self.processes(node, program):
+            return process.pid
         raise LookupError(f"{node} runs no {program}")
 
     def kill_raylet(self, node):
@@ -108,6 +137,7 @@ class RayCluster:
             "RAY_health_check_initial_delay_ms": "1000",
             "RAY_health_check_period_ms": "1000",
             "RAY_enable_worker_prestart": "0",
+            "RAY_raylet_start_wait_time_s": "120",
         }
         env = self._ray.node_env | ours | env | self._env
         node = Supervised(command, env=env, log_path=self._log(name), stop_s=0, scratch=scratch)

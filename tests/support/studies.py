@@ -19,6 +19,7 @@ def study_document(**sections):
         "hardware": {"gpu": "H100", "max_gpus": 4},
         "workload": {"trace": {"request_rate": 4, "duration_s": 400}, "window": {"duration_s": 40}},
         "slo": {"ttft_ms": 500, "tpot_ms": 20},
+        "search": {"use_model": False},  # fitting it takes seconds
     }
     return _overlaid(document, sections)
 

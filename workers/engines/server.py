@@ -4,6 +4,7 @@ import json
 import os
 import re
 import secrets
+import shutil
 import signal
 import sys
 import time
@@ -25,6 +26,7 @@ _POLL_S = 0.1
 _NAME_CHECKS = 4
 """Two servers can share a port, and the kernel then picks one for each connection."""
 _LOG_BYTES_READ = 8 << 20
+_FULL_DISK_BYTES = 1 << 20
 
 
 class Server:
@@ -84,14 +86,16 @@ class Server:
         # llama-server logs from a thread of its own, and can exit before it has said why.
         if self._healthy_at_byte is None and code > 0 and not is_free(self.endpoint.port):
             return self.failure("node", f"another process has port {self.endpoint.port}")
-        if code >= 0:
-            return self.failure("crash", f"the engine exited with status {code}")
         hint = ", as the kernel does when the host runs out of memory" if code == -signal.SIGKILL else ""
-        return self.failure("crash", f"the engine was killed by signal {-code}{hint}")
+        how = f"exited with status {code}" if code >= 0 else f"was killed by signal {-code}{hint}"
+        return self.failure("crash", f"the engine {how}").replace(exit_code=code)
 
     def failure(self, kind: FailureKind, message: str) -> Failure:
         """Stops the engine. A cause that its log shows takes the place of the one given."""
         log = self._log()
+        # The engine could not have said so: its log is on that disk.
+        if shutil.disk_usage(self.log_path.parent).free < _FULL_DISK_BYTES:
+            kind, message = "node", f"the disk of {self.log_path.parent} is full, and {message}"
         self.process.stop()
         phase: Literal["launch", "probe"] = "launch" if self._healthy_at_byte is None else "probe"
         given = Failure(kind=kind, phase=phase, message=self.scrub(message), log_path=str(self.log_path))

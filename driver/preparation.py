@@ -1,0 +1,43 @@
+"""Readying nodes for one request, in threads, so that the request can wait for devices or end meanwhile."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from ..core.devices import Node
+
+Prepare = Callable[[Node], object]
+
+
+class Preparation:
+    def __init__(self, prepare: Prepare | None) -> None:
+        self._prepare = prepare
+        self._started: dict[str, Future[object]] = {}
+
+    def start_if_idle(self, node: Node) -> None:
+        """For a node that may yet not be the one, so no more than one at a time."""
+        if all(future.done() for future in self._started.values()):
+            self._start(node)
+
+    def finish(self, node: Node, timeout_s: float) -> bool:
+        """False if it takes longer. Raises what preparing raised; the next call then begins anew."""
+        future = self._start(node)
+        if not wait([future], timeout_s).done:
+            return False
+        if error := future.exception():
+            del self._started[node.id]
+            raise error
+        return True
+
+    def _start(self, node: Node) -> Future[object]:
+        if node.id not in self._started:
+            future = self._started[node.id] = Future()
+            # A daemon, unlike an executor's threads: a download must not hold up the exit.
+            threading.Thread(target=self._run, args=(node, future), daemon=True).start()
+        return self._started[node.id]
+
+    def _run(self, node: Node, future: Future[object]) -> None:
+        try:
+            future.set_result(self._prepare and self._prepare(node))
+        except Exception as error:
+            future.set_exception(error)
