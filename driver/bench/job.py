@@ -11,7 +11,7 @@ from ...core.bench.refusal import Refusal
 from ...core.bench.report import Report
 from ...core.bench.selection import all_devices
 from ...core.bench.task import Outcome, Task
-from ...core.devices import DeviceRequest, Node, WorkerLost
+from ...core.devices import ClusterLost, DeviceRequest, Node, WorkerLost
 from ...core.ledger import Ledger, RunState, Writer
 from ...workers.bench.prepare import NodePlan, Ready, prepare_node
 from ...workers.bench.session import BenchSession
@@ -24,6 +24,11 @@ if TYPE_CHECKING:
     from ..fleet import Fleet, Lease
 
 _POLL_S = 0.2
+_LEAST_PREPARATION_S = 3600
+"""For downloads, however short the deadline. It is bounded so that one hung disk cannot hold a job for ever."""
+_NOT_PREPARED = Refusal(
+    code="TIMEOUT", message="Its node had not fetched and read the models by the deadline."
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,7 @@ class Job:
         self._started, self._bench = started, started.bench
         self._fleet, self._ledger, self._writer = fleet, ledger, writer
         self._outcomes = dict(done)
-        self._inbox: queue.SimpleQueue[Outcome | Update] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[Outcome | Update | ClusterLost] = queue.SimpleQueue()
         self._stopped = threading.Event()
         self._deadline = time.monotonic() + 60 * self._bench.deadline_minutes
         max_age_s = self._bench.max_age_s
@@ -71,7 +76,11 @@ class Job:
                     news = self._inbox.get(timeout=_POLL_S)
                 except queue.Empty:
                     continue
+                if isinstance(news, ClusterLost):
+                    raise news
                 if isinstance(news, Outcome):
+                    if news.refusal:
+                        self._fleet.check()  # A lost head is no device's fault.
                     self._writer.append(outcome_event(news), "running", self._details())
                     self._outcomes[news.task] = news
                     text = f"[{len(self._outcomes)}/{total}] {describe_outcome(news)}"
@@ -105,10 +114,19 @@ class Job:
 
     def _on_node(self, node_id: str, work: list[tuple[Target, list[Task]]]) -> None:
         self._inbox.put(Update("step", "finding llama-bench and the models", work[0][0].host))
+        devices, all_tasks = [target.device for target, _ in work], [t for _, tasks in work for t in tasks]
+        until = max(self._deadline, time.monotonic() + _LEAST_PREPARATION_S)
+
+        def give_up() -> bool:
+            return self._stopped.is_set() or time.monotonic() > until
+
         try:
-            plan = self._fleet.call(node_id, prepare_node, self._bench, [target.device for target, _ in work])
+            plan = self._fleet.call(node_id, prepare_node, self._bench, devices, give_up=give_up)
         except Exception as error:
-            self._refuse([task for _, tasks in work for task in tasks], Refusal.of(error))
+            if give_up():
+                self._refuse(all_tasks, _NOT_PREPARED)
+            else:
+                self._fail(all_tasks, error)
             return
         for target, tasks in work:
             threading.Thread(target=self._on_device, args=(target, tasks, plan), daemon=True).start()
@@ -120,7 +138,7 @@ class Job:
                 del left[outcome.task]
                 self._inbox.put(outcome)
         except Exception as error:  # Whatever befalls one device, the others go on.
-            self._refuse(list(left), Refusal.of(error))
+            self._fail(list(left), error)
 
     def _outcomes_of(self, target: Target, tasks: list[Task], plan: NodePlan) -> Iterator[Outcome]:
         to_run: list[tuple[Task, Ready]] = []
@@ -184,6 +202,12 @@ class Job:
             return Outcome(task=task, refusal=result)
         fallback = Refusal(code="FAILED", message=f"It {result.warnings[0]}.") if result.fell_back else None
         return Outcome(task=task, report=result.replace(host=target.host), refusal=fallback)
+
+    def _fail(self, tasks: list[Task], error: Exception) -> None:
+        if isinstance(error, ClusterLost):
+            self._inbox.put(error)
+        else:
+            self._refuse(tasks, Refusal.of(error))
 
     def _refuse(self, tasks: list[Task], refusal: Refusal) -> None:
         for task in tasks:

@@ -20,6 +20,7 @@ from ..nvml import Sampler, users
 from ..occupancy import check_unoccupied
 from ..seat import Seat
 from .build import Build
+from .contention import CpuUse, contention_warnings
 from .prepare import Ready
 
 _MAX_OUTPUT_BYTES = 32 << 20
@@ -38,6 +39,7 @@ class BenchSession:
         self._job = job
         self._repetitions = repetitions
         self._timeout_s = timeout_s
+        self._threads = min(seat.cpus, psutil.cpu_count(logical=False) or seat.cpus)
         self._running = ExitStack()
         self._company = self._computing()
 
@@ -52,8 +54,9 @@ class BenchSession:
         self._log = self._seat.log_dir / self._job / f"{name}.log"
         scratch = Path(self._running.enter_context(tempfile.TemporaryDirectory()))
         self._stdout = scratch / "stdout"
-        threads = min(self._seat.cpus, psutil.cpu_count(logical=False) or self._seat.cpus)
-        argv = self._build.argv(_without_commas(ready.model, scratch), ready.case, self._repetitions, threads)
+        model = _without_commas(ready.model, scratch)
+        argv = self._build.argv(model, ready.case, self._repetitions, self._threads)
+        self._cpu_use = CpuUse.now()
         self._sampler = self._running.enter_context(Sampler(self._device))
         self._process = self._seat.spawn(argv, log_path=self._log, stdout_path=self._stdout, stop_s=2)
         self._running.callback(self._process.stop)
@@ -110,6 +113,7 @@ class BenchSession:
 
     def _result(self, status: int) -> Report | Refusal:
         duration_s = time.monotonic() - self._started
+        crowded = contention_warnings(self._cpu_use, CpuUse.now(), self._threads)
         log = self._log.read_text(errors="replace")
         if status:
             how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
@@ -147,7 +151,7 @@ class BenchSession:
             measured_at=self._started_at,
             duration_s=duration_s,
             log=self._log.relative_to(self._seat.log_dir.parent).as_posix(),
-            warnings=[*report.warnings, *self._seat.warnings],
+            warnings=[*report.warnings, *self._seat.warnings, *(crowded if report.ran_on != "gpu" else [])],
         )
 
     def _generation_power_w(self, rows: list[Row]) -> float | None:

@@ -3,16 +3,18 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from fleettune.cluster.ledger.memory import MemoryLedger
 from fleettune.core.bench.spec import Bench
-from fleettune.core.devices import DeviceRequest
+from fleettune.core.devices import ClusterLost, DeviceRequest
 from fleettune.core.ledger import Fenced
 from fleettune.driver.bench.archive import list_reports
 from fleettune.driver.bench.display import result_lines
+from fleettune.driver.bench.fleet_health import fleet_health
 from fleettune.driver.bench.running import plan_job, resume_job, run_job
 from fleettune.driver.fleet import open_fleet
 from support import llama_bench
@@ -105,6 +107,13 @@ def test_a_device_that_a_trial_holds_is_awaited_until_the_deadline(jobs):
             wait_until(lambda: len(jobs.ran()) == 2)
             assert not patient.done()
         assert patient.result().summary == "2 of 2 devices measured"
+
+
+def test_a_lost_head_interrupts_the_job_and_blames_no_device(jobs, monkeypatch):
+    monkeypatch.setattr(jobs.fleet, "acquire", Mock(side_effect=ClusterLost("The head has gone.")))
+    with pytest.raises(ClusterLost):
+        jobs.run("good", devices={"gpu": "L4"})
+    assert (jobs.ledger.summary("job").state, fleet_health(jobs.ledger).devices) == ("interrupted", [])
 
 
 @pytest.mark.parametrize("how", ["cancelled", "driver lost"])

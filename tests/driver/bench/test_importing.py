@@ -4,7 +4,7 @@ import pytest
 
 from fleettune.cluster.ledger.memory import MemoryLedger
 from fleettune.driver.bench.archive import list_reports
-from fleettune.driver.bench.importing import import_files
+from fleettune.driver.bench.importing import import_files, read_file
 from support.llama_bench import both, gpu_log, jsonl
 from support.shared import shared_data
 
@@ -58,6 +58,15 @@ def test_one_measurement_is_stored_once_however_it_is_saved(tmp_path, encoding):
     results = [import_files(ledger, [tmp_path / name]) for name in ("a.jsonl", "a.jsonl", "b.txt")]
     assert [(len(result.reports), result.stored) for result in results] == [(1, 1), (1, 0), (1, 0)]
     assert len(list_reports(ledger)) == len(ledger.summaries()) == 1
+
+
+def test_a_file_that_has_been_through_other_tools_gives_the_same_report(tmp_path):
+    rewritten = both(
+        n_batch=2048.0, n_threads="4", test_time="2026-01-02T08:34:05+05:30", avg_ts=float("nan")
+    )
+    for name, rows in (("a.jsonl", both()), ("b.jsonl", rewritten)):
+        (tmp_path / name).write_text(jsonl(rows))
+    assert read_file(tmp_path / "b.jsonl", "host") == read_file(tmp_path / "a.jsonl", "host")
 
 
 def test_a_log_beside_the_results_or_among_them_says_where_it_ran(tmp_path):

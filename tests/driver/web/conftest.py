@@ -19,7 +19,7 @@ class Api:
         self.service = BenchService(folder, self.ledger, self._run, clock=lambda: self.now)
 
     def client(self, token=None):
-        return TestClient(create_app(self.service, token), base_url="http://127.0.0.1:8642")
+        return TestClient(create_app(self.service, token=token), base_url="http://127.0.0.1:8642")
 
     def _run(self, spec, progress, stop):
         progress(Update("step", "prompt run 1/5"))

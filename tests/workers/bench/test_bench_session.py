@@ -9,6 +9,7 @@ from fleettune.core.bench.spec import Bench, Case
 from fleettune.core.devices import DeviceBusy
 from fleettune.core.programs import MissingProgram
 from fleettune.workers.bench.build import Build, find_build
+from fleettune.workers.bench.contention import CpuUse, contention_warnings
 from fleettune.workers.bench.prepare import Ready, prepare_node
 from fleettune.workers.bench.session import BenchSession
 from fleettune.workers.nvml import gpus
@@ -113,6 +114,13 @@ def test_a_process_that_joins_a_run_voids_it(program, cards, monkeypatch):  # no
             session.start(session._ready)
     assert (refusal.code, len(calls(program))) == ("CONFLICT", 1)
     assert f"pid {os.getpid()}" in refusal.message
+
+
+@pytest.mark.parametrize(("busy_s", "warned"), [(40, False), (44, False), (60, True)])
+def test_other_work_on_the_cores_is_noticed(busy_s, warned):
+    warnings = contention_warnings(CpuUse(0, 100, 5), CpuUse(10, 100 + busy_s, 45), threads=4)
+    assert len(warnings) == warned
+    assert all("2.0 cores busy" in warning for warning in warnings)
 
 
 def test_flags_follow_the_builds_help(program):
