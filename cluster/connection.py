@@ -7,6 +7,7 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib import import_module
 from urllib.parse import urlsplit
 
@@ -87,3 +88,29 @@ def connect(address: str, private_env: Mapping[str, str]) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+@dataclass(frozen=True)
+class ClusterFacts:
+    version: str
+    nodes: int
+    asks_for_token: bool
+    lost: dict[str, str]
+    """Hosts whose Ray died and has not come back, with the reason."""
+
+
+def describe_cluster() -> ClusterFacts:
+    """Of the cluster that this process has joined."""
+    import ray
+    from ray._private.authentication.authentication_utils import is_token_auth_enabled
+    from ray.core.generated.common_pb2 import NodeDeathInfo
+
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    alive = [node["NodeManagerHostname"] for node in nodes if node["Alive"]]
+    lost = {
+        node["NodeManagerHostname"]: node.get("DeathReasonMessage", "")
+        for node in nodes
+        if node.get("DeathReason") == NodeDeathInfo.UNEXPECTED_TERMINATION
+        and node["NodeManagerHostname"] not in alive
+    }
+    return ClusterFacts(ray.__version__, len(alive), is_token_auth_enabled(), lost)

@@ -46,6 +46,8 @@ class RunSummary(Record):
     created_at: float
     updated_at: float
     details: dict[str, Any] = {}
+    job: str | None = None
+    """The Ray job that drives it, or last did."""
 
 
 class Writer(Protocol):

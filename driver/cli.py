@@ -2,13 +2,11 @@
 
 import importlib
 import pkgutil
-import sys
 
 import typer
 
-from ..core.errors import FleettuneError, InputError
 from . import commands
-from .terminal import say
+from .terminal import exit_on_error
 
 app = typer.Typer(
     help="Tune LLM serving engines on your own traffic, and benchmark every device of a fleet.",
@@ -20,11 +18,8 @@ for module in pkgutil.iter_modules(commands.__path__):
 
 
 def main() -> None:
-    try:
+    with exit_on_error():
         app(prog_name="fleettune")
-    except FleettuneError as error:
-        say(f"error: {error}", style="red")
-        sys.exit(2 if isinstance(error, InputError) else 1)
 
 
 if __name__ == "__main__":

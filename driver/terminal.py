@@ -2,25 +2,68 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Annotated, TypeVar
 
 import typer
 from rich import box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Table
 
+from ..cluster.jobs.address import address_from_environment, ledger_address
+from ..core.errors import FleettuneError, InputError
+
 Result = TypeVar("Result")
 
-NameArgument = Annotated[str, typer.Argument(help="The run's name, as `list` shows it.")]
+
+def _behind_the_jobs_address(context: typer.Context, ledger: str | None) -> str | None:
+    ray = context.params.get("ray", address_from_environment())
+    return ledger_address(ledger, ray if isinstance(ray, str) else None)
+
+
+def run_names(context: typer.Context, incomplete: str) -> list[str]:
+    """For a shell's completion, which must neither fail nor wait for a cluster."""
+    from ..cluster.ledger.connect import open_redis
+
+    with suppress(FleettuneError), open_redis(context.params.get("ledger")) as ledger:
+        return [name for name in ledger.names() if name.startswith(incomplete)]
+    return []
+
+
+NameArgument = Annotated[
+    str, typer.Argument(help="The run's name, as `list` shows it.", autocompletion=run_names)
+]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 LedgerOption = Annotated[
     str | None,
+    typer.Option(
+        "--ledger",
+        envvar="FLEETTUNE_LEDGER",
+        callback=_behind_the_jobs_address,
+        help="Redis URL, in place of the embedded ledger. A Jobs address reads that cluster's.",
+    ),
+]
+RedisOption = Annotated[
+    str | None,
     typer.Option("--ledger", envvar="FLEETTUNE_LEDGER", help="Redis URL, in place of the embedded ledger."),
 ]
+# Eager, so that --ledger can look at them.
 RayOption = Annotated[
     str | None,
-    typer.Option("--ray", envvar="RAY_ADDRESS", help="Ray address, in place of the embedded cluster."),
+    typer.Option(
+        "--ray", envvar="RAY_ADDRESS", is_eager=True, help="Ray address, in place of the embedded cluster."
+    ),
+]
+JobsOption = Annotated[
+    str | None,
+    typer.Option(
+        "--ray",
+        envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"],
+        is_eager=True,
+        help="A cluster's Jobs address, such as http://head:8265.",
+    ),
 ]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -56,6 +99,26 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     with console.capture() as drawn:
         console.print(table)
     print("\n".join(line.rstrip() for line in drawn.get().splitlines()))
+
+
+def show_long_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """A line for each row, never folded. For a thousand rows `show_table` takes a second."""
+    lines = [
+        headers,
+        *(["–" if cell is None else " ".join(_plain(str(cell)).split()) for cell in row] for row in rows),
+    ]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    head, *body = ("   ".join(map(set_cell_size, line, widths)).rstrip() for line in lines)
+    print("\n".join([head, "─" * len(head), *body]))
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    try:
+        yield
+    except FleettuneError as error:
+        say(f"error: {error}", style="red")
+        sys.exit(2 if isinstance(error, InputError) else 1)
 
 
 def emit(result: Result, as_json: bool, describe: Callable[[Result], None]) -> None:

@@ -12,7 +12,7 @@ local function keys(name, space)
 end
 
 local function read(name)
-  local fields = {'version', 'state', 'seq', 'rows', 'token', 'holder', 'lease_until'}
+  local fields = {'version', 'state', 'seq', 'rows', 'token', 'holder', 'lease_until', 'job', 'cancel'}
   local values = redis.call('HMGET', (keys(name)), unpack(fields))
   if not values[1] then return nil end
   local run = {}
@@ -46,7 +46,7 @@ end
 
 local operations = {}
 
-function operations.create(wanted, token, holder, lease_s, version, kind)
+function operations.create(wanted, token, holder, lease_s, version, kind, job)
   local name, number = wanted, 1
   while redis.call('EXISTS', keys(name)) > 0 do
     if redis.call('HGET', (keys(name)), 'token') == token then return {'ok', name} end
@@ -55,20 +55,38 @@ function operations.create(wanted, token, holder, lease_s, version, kind)
   end
   redis.call('HSET', (keys(name)), 'version', version, 'kind', kind, 'state', 'queued', 'details', '{}',
     'created_at', now, 'updated_at', now, 'seq', 0, 'rows', 0,
-    'token', token, 'holder', holder, 'lease_until', lease_until(lease_s))
+    'token', token, 'holder', holder, 'lease_until', lease_until(lease_s), 'job', job)
   redis.call('ZADD', INDEX, now, name)
   return {'ok', name}
 end
 
-function operations.reopen(name, dead_token, token, holder, lease_s)
+function operations.reopen(name, dead_token, token, holder, lease_s, job)
   local run, key, events, rows = read(name), keys(name)
   if not run then return {'missing'} end
   if run.token == token then return {'ok', run.seq} end
   if is_held(run, dead_token) then return {'held', run.holder} end
   if not is_whole(run, events, rows) then return {'damaged'} end
-  redis.call('HSET', key, 'token', token, 'holder', holder, 'lease_until', lease_until(lease_s))
-  redis.call('HDEL', key, 'cancel')
+  redis.call('HSET', key, 'token', token, 'holder', holder, 'lease_until', lease_until(lease_s), 'job', job)
+  -- A job that starts its driver again is no user's wish to resume.
+  if job == '' or job ~= run.job then redis.call('HDEL', key, 'cancel') end
   return {'ok', run.seq}
+end
+
+-- Gives a run to a Ray job. It shows as queued until the job's driver writes, or wait_s have passed with no driver.
+function operations.assign(name, dead_token, job, wait_s, again)
+  local run, key = read(name), keys(name)
+  if not run then return {'missing'} end
+  if again == '1' and (run.job ~= job or run.cancel) then return {'ok', 0} end
+  if is_held(run, dead_token) then return {'held', run.holder} end
+  redis.call('HSET', key, 'job', job, 'awaited_until', lease_until(wait_s))
+  -- The token goes, since a driver that was only cut off must not come back while another starts.
+  redis.call('HDEL', key, 'cancel', 'token', 'holder', 'lease_until')
+  return {'ok', 1}
+end
+
+function operations.unassign(name, job)
+  if redis.call('HGET', (keys(name)), 'job') == job then redis.call('HDEL', (keys(name)), 'awaited_until') end
+  return {'ok'}
 end
 
 function operations.append(name, token, lease_s, seq, version, id, event, state, details, row_bytes)
@@ -81,6 +99,7 @@ function operations.append(name, token, lease_s, seq, version, id, event, state,
   add_event(events, rows, seq, version, id, now, event, row_bytes)
   redis.call('HSET', key, 'version', version, 'state', state, 'details', details, 'updated_at', now,
     'seq', seq, 'rows', run.rows + (row_bytes and 1 or 0), 'lease_until', lease_until(lease_s))
+  redis.call('HDEL', key, 'awaited_until')
   return {'ok', now}
 end
 
@@ -93,7 +112,9 @@ end
 
 function operations.release(name, token)
   local key = keys(name)
-  if redis.call('HGET', key, 'token') == token then redis.call('HDEL', key, 'token', 'holder', 'lease_until') end
+  if redis.call('HGET', key, 'token') == token then
+    redis.call('HDEL', key, 'token', 'holder', 'lease_until', 'awaited_until')
+  end
   return {'ok'}
 end
 
@@ -102,6 +123,7 @@ function operations.cancel(name, dead_token, ...)
   local run, key = read(name), keys(name)
   if not run then return {'missing'} end
   redis.call('HSET', key, 'cancel', 1)
+  if not is_held(run, dead_token) then redis.call('HDEL', key, 'awaited_until') end
   for _, unfinished in ipairs({...}) do
     if run.state == unfinished and not is_held(run, dead_token) then
       redis.call('HSET', key, 'state', 'cancelled', 'updated_at', now)

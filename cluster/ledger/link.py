@@ -36,6 +36,10 @@ _REFUSALS: tuple[tuple[type[Exception], str, str], ...] = (
 _log = logging.getLogger(__name__)
 
 
+class Unreachable(FleettuneError):
+    """The server did not answer, which unlike a refusal may pass."""
+
+
 def run_keys(name: str, space: str = "fleettune:") -> tuple[str, str, str]:
     """Summary, events and rows, as in ledger.lua."""
     return f"{space}run:{name}", f"{space}events:{name}", f"{space}rows:{name}"
@@ -72,7 +76,7 @@ class Link:
                 self._raise_if_lasting(error)
                 if time.monotonic() >= deadline:
                     waited = f" for {patience_s:g} s" if patience_s else ""
-                    raise FleettuneError(
+                    raise Unreachable(
                         f"The ledger at {self.location} could not be reached{waited}: "
                         f"{str(error).rstrip('.')}. Check its address, and that the server is running."
                     ) from None

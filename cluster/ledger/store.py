@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 from ...core.errors import FleettuneError, InputError
 from ...core.ledger import FORMAT_VERSION, Entry, LedgerRisk, RunHeld, RunKind, RunSummary, Writer
+from ..jobs.inside import this_job
 from .holder import Holder, this_process
 from .link import INDEX_KEY, Link, run_keys
 from .risks import find_risks
@@ -27,20 +28,42 @@ class RedisLedger:
         self.location = link.location
         self.is_embedded = is_embedded
         self._timing = timing
+        self._job = this_job() or ""
         self._writers: WeakSet[RedisWriter] = WeakSet()
 
     def risks(self) -> list[LedgerRisk]:
         return self.read(find_risks)
 
+    def check_server(self) -> str:
+        """Its name and version. Raises unless it runs our script."""
+        self.unassign("", "none")  # No run has that name, so nothing changes.
+        info = self.read(lambda client: client.info("server"))
+        return (
+            f"Valkey {info['valkey_version']}"
+            if "valkey_version" in info
+            else f"Redis {info['redis_version']}"
+        )
+
     def create(self, kind: RunKind, name: str) -> Writer:
         token = uuid.uuid4().hex
-        given = self._change("create", name, *self._hold(token), FORMAT_VERSION, kind)
+        given = self._change("create", name, *self._hold(token), FORMAT_VERSION, kind, self._job)
         return self._writer(_text(given), token, 0)
 
     def reopen(self, name: str) -> Writer:
         token = uuid.uuid4().hex
-        seq = self._change("reopen", name, _dead_token(self.fields(name)), *self._hold(token))
+        seq = self._change("reopen", name, _dead_token(self.fields(name)), *self._hold(token), self._job)
         return self._writer(name, token, seq)
+
+    def assign(self, name: str, job: str, wait_s: float, *, again: bool = False) -> bool:
+        """Gives a run to a Ray job whose driver is yet to start, and shows it as queued meanwhile.
+
+        Raises RunHeld. `again` is the job's own call, and is declined once the run is cancelled or another's.
+        """
+        return bool(self._change("assign", name, _dead_token(self.fields(name)), job, wait_s, int(again)))
+
+    def unassign(self, name: str, job: str) -> None:
+        """No driver of that job will come."""
+        self._change("unassign", name, job)
 
     def entries(self, name: str, after_seq: int = 0) -> list[Entry]:
         stored = self.stored_entries(name, max(after_seq, 0) + 1, int(self.fields(name)[b"seq"]))
@@ -101,6 +124,9 @@ class RedisLedger:
     def names(self) -> list[str]:
         return [_text(name) for name in self.read(lambda client: client.zrange(INDEX_KEY, 0, -1))]
 
+    def seqs_with_rows(self, name: str) -> list[int]:
+        return sorted(map(int, self.read(lambda client: client.hkeys(run_keys(name)[2]))))
+
     def fields(self, name: str) -> Fields:
         """A run's summary and lease, as stored."""
         return self._checked(name, self.read(lambda client: client.hgetall(run_keys(name)[0])))
@@ -128,6 +154,11 @@ class RedisLedger:
             f"whether the server evicts keys. Remove the run with `fleettune ledger delete {name}`, "
             "then load it from a dump if you have one."
         )
+
+    def lease_until(self, name: str) -> float | None:
+        """By the server's clock. None where no driver holds the run."""
+        now, [fields] = self._fields_of([name])
+        return float(fields[b"lease_until"]) if _is_held(fields, now) else None
 
     def _open_writers(self) -> list[RedisWriter]:
         return [writer for writer in self._writers.copy() if not writer.closed.is_set()]
@@ -192,6 +223,9 @@ def _is_held(fields: Fields, now: float) -> bool:
 def _summary(name: str, fields: Fields, now: float) -> RunSummary:
     written = RunSummary.model_validate(
         {field: fields[field.encode()].decode() for field in ("kind", "state", "created_at", "updated_at")}
-        | {"name": name, "details": json.loads(fields[b"details"])}
+        | {"name": name, "details": json.loads(fields[b"details"]), "job": fields.get(b"job") or None}
     )
-    return written.replace(state=shown_state(written.state, _is_held(fields, now)))
+    held, awaited_until = _is_held(fields, now), float(fields.get(b"awaited_until", 0))
+    if awaited_until and written.state != "done" and (held or awaited_until > now):
+        return written.replace(state="queued")
+    return written.replace(state=shown_state(written.state, held))

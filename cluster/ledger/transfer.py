@@ -65,7 +65,7 @@ def _lines_of(ledger: RedisLedger, name: str) -> Iterator[RunLine | EntryLine]:
     fields = {key.decode(): value.decode() for key, value in ledger.fields(name).items()}
     run = RunLine.model_validate(fields | {"name": name, "details": json.loads(fields["details"])})
     yield run
-    with_rows = {int(seq) for seq in ledger.read(lambda client: client.hkeys(run_keys(name)[2]))}
+    with_rows = set(ledger.seqs_with_rows(name))
     if sum(seq <= run.seq for seq in with_rows) != run.rows:
         raise ledger.damaged(name)
     for first in range(1, run.seq + 1, _BATCH_EVENTS):

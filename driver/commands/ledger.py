@@ -28,10 +28,10 @@ def dump(
     as_json: JsonFlag = False,
 ) -> None:
     """Write every run, with its events and per-request rows, to a file."""
-    from ...cluster.ledger.connect import open_ledger
+    from ...cluster.ledger.connect import open_redis
     from ...cluster.ledger.transfer import dump_ledger
 
-    with open_ledger(ledger) as opened:
+    with open_redis(ledger) as opened:
         result = dump_ledger(opened, file, names or ())
     emit(result, as_json, lambda dumped: show(f"Wrote {_count(dumped.runs)} to {dumped.file}."))
 
@@ -43,10 +43,10 @@ def load(
     as_json: JsonFlag = False,
 ) -> None:
     """Add a dump's runs to the ledger: all of them, or none."""
-    from ...cluster.ledger.connect import open_ledger
+    from ...cluster.ledger.connect import open_redis
     from ...cluster.ledger.transfer import load_ledger
 
-    with open_ledger(ledger) as opened:
+    with open_redis(ledger) as opened:
         result = load_ledger(opened, file)
     emit(result, as_json, _show_loaded)
 
@@ -62,13 +62,13 @@ def delete(
     as_json: JsonFlag = False,
 ) -> None:
     """Delete runs for good, by name or by age."""
-    from ...cluster.ledger.connect import open_ledger
+    from ...cluster.ledger.connect import open_redis
     from ...cluster.ledger.prune import delete_older_than, delete_runs
 
     if bool(names) == (older_than is not None):
         raise InputError("Give either the names of the runs to delete or --older-than AGE.")
     age_s = None if older_than is None else _age_s(older_than)
-    with open_ledger(ledger) as opened:
+    with open_redis(ledger) as opened:
         if age_s is None:
             result = delete_runs(opened, names or (), dry_run=dry_run)
         else:

@@ -2,18 +2,32 @@
 
 import signal
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..terminal import JsonFlag, LedgerOption, NameArgument, RayOption, emit, show, show_table
+from ...cluster.jobs.address import is_jobs_address
+from ...cluster.jobs.inside import this_job
+from ...core.errors import InputError
+from ..run_display import show_runs, show_submitted, show_summaries
+from ..terminal import (
+    JobsOption,
+    JsonFlag,
+    LedgerOption,
+    NameArgument,
+    RayOption,
+    RedisOption,
+    emit,
+    run_names,
+    say,
+    show,
+)
+from .jobs import MemoryOption, PipFlag, RetriesOption
 
 if TYPE_CHECKING:
-    from ...core.ledger import RunSummary
     from ...core.spec import Study
-    from ..study.result import StudyResult
+    from ..results import RunResult
 
 app = typer.Typer()
 
@@ -22,10 +36,8 @@ def _end_on_sigterm_as_on_ctrl_c() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
-def _finish(results: Sequence["StudyResult"], as_json: bool) -> None:
-    from ..study.display import show_results
-
-    emit(results[0] if len(results) == 1 else results, as_json, show_results)
+def _finish(results: Sequence["RunResult"], as_json: bool, *, as_list: bool = False) -> None:
+    emit(results[0] if len(results) == 1 and not as_list else results, as_json, show_runs)
     if any(result.state != "done" for result in results):
         raise typer.Exit(1)
 
@@ -56,86 +68,107 @@ def tune(
         )
         return parse_spec(study.replace(search=search).model_dump(), Study, study.name)
 
+    if is_jobs_address(ledger):
+        raise InputError(
+            "--ray, --ledger or RAY_ADDRESS is a Jobs address, which is for `fleettune submit`. To tune from "
+            "this machine, give the head as --ray HOST:PORT, or --ray local for an embedded cluster."
+        )
     _end_on_sigterm_as_on_ctrl_c()
     checked = [check_study(path, with_flags) for path in studies]
+    if this_job():
+        from ..jobs.driving import tune_in_job
+
+        results, exit_status = tune_in_job(checked, ray=ray, ledger=ledger)
+        if exit_status == 2:  # The driver has said why.
+            raise typer.Exit(2)
+        _finish(results, as_json)
+        return
     _finish(tune_checked(checked, ray=ray, ledger=ledger, progress=say_progress), as_json)
 
 
 @app.command()
 def resume(
-    name: NameArgument, ray: RayOption = None, ledger: LedgerOption = None, as_json: JsonFlag = False
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(help="The runs' names, as `list` shows them.", autocompletion=run_names),
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every run that has lost its driver.")] = False,
+    retries: RetriesOption = 3,
+    driver_memory_gib: MemoryOption = 0.5,
+    pip: PipFlag = False,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"],
+            is_eager=True,
+            help="Ray address. With a Jobs address the runs are submitted, and this returns at once.",
+        ),
+    ] = None,
+    ledger: LedgerOption = None,
+    as_json: JsonFlag = False,
 ) -> None:
-    """Finish an interrupted study within its original budget."""
-    from .. import tuning
+    """Finish interrupted studies within their original budgets, and bench jobs."""
+    if bool(names) == every:
+        raise InputError("Give either the names of the runs to resume or --all.")
+    chosen = None if every else names
+    if is_jobs_address(ledger):
+        from ..jobs.submitting import resubmit
+
+        options: dict[str, Any] = {"retries": retries, "driver_memory_gib": driver_memory_gib, "pip": pip}
+        emit(resubmit(chosen, ray=ray, ledger=ledger, **options), as_json, show_submitted)
+        return
+    from ..bench.display import progress_printer
+    from ..jobs.driving import interrupt_on_signals, resume_runs
     from ..study.display import say_progress
 
-    _end_on_sigterm_as_on_ctrl_c()
-    _finish([tuning.resume(name, ray=ray, ledger=ledger, progress=say_progress)], as_json)
+    interrupt_on_signals()
+    results = resume_runs(
+        chosen, ray=ray, ledger=ledger, progress=say_progress, bench_progress=progress_printer()
+    )
+    if not results:
+        say("No run is interrupted. One whose driver was on another host becomes so 30 s after it was lost.")
+    _finish(results, as_json, as_list=every)
 
 
 @app.command()
 def demo(
     gpu: Annotated[bool, typer.Option("--gpu", help="Run on a GPU, not on the CPU.")] = False,
-    ledger: LedgerOption = None,
+    ledger: RedisOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Tune a real llama-server with a small model, in a few minutes."""
     from ..demo import demo
     from ..study.display import say_progress
-    from ..terminal import say
 
     _end_on_sigterm_as_on_ctrl_c()
     _finish([demo(gpu=gpu, ledger=ledger, progress=say_progress, announce=say)], as_json)
 
 
 @app.command()
-def status(name: NameArgument, ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
-    """Show a study, running or ended."""
+def status(
+    name: NameArgument, ray: JobsOption = None, ledger: LedgerOption = None, as_json: JsonFlag = False
+) -> None:
+    """Show a study or bench job, running or ended."""
     from .. import results
-    from ..study.display import show_results
 
-    emit(results.status(name, ledger=ledger), as_json, show_results)
+    emit(results.status(name, ledger=ledger), as_json, show_runs)
 
 
 @app.command("list")
-def list_runs(ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
+def list_runs(ray: JobsOption = None, ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
     """List studies and bench jobs."""
     from .. import results
 
-    emit(results.list_runs(ledger=ledger), as_json, _show_runs)
+    emit(results.list_runs(ledger=ledger), as_json, show_summaries)
 
 
 @app.command()
-def cancel(name: NameArgument, ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
+def cancel(
+    name: NameArgument, ray: JobsOption = None, ledger: LedgerOption = None, as_json: JsonFlag = False
+) -> None:
     """End a study or bench job. `resume` can take it up again."""
     from .. import results
 
-    emit(results.cancel(name, ledger=ledger), as_json, lambda run: show(f"{run.name}: {run.state}"))
-
-
-def _show_runs(runs: Sequence["RunSummary"]) -> None:
-    if not runs:
-        show("The ledger is empty. Try `fleettune demo`.")
-        return
-    show_table(
-        ["Name", "Kind", "State", "Started", "Trials", "Best req/s per GPU"],
-        [
-            (
-                run.name,
-                run.kind,
-                run.state,
-                f"{datetime.fromtimestamp(run.created_at):%Y-%m-%d %H:%M}",
-                run.details.get("trials"),
-                _describe_best(run),
-            )
-            for run in runs
-        ],
-    )
-
-
-def _describe_best(run: "RunSummary") -> str | None:
-    details = run.details
-    if not details.get("request_rate_per_gpu"):
-        return None
-    labels = ["simulated"] * details["simulated"] + ["unconfirmed"] * (not details["confirmed"])
-    return f"{details['request_rate_per_gpu']:.3g}" + (f" ({', '.join(labels)})" if labels else "")
+    run = results.cancel(name, ledger=ledger)
+    state = "its driver is ending it" if run.state in ("queued", "running") else run.state
+    emit(run, as_json, lambda _: show(f"{run.name}: {state}"))

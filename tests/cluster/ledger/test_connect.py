@@ -22,7 +22,7 @@ def refusal(url, kind):
     "url",
     [
         f":{SECRET}@127.0.0.1:1",
-        f"http://:{SECRET}@127.0.0.1:1",
+        f"ftp://:{SECRET}@127.0.0.1:1",
         f"redis://user:{SECRET}",
         f"redis://:{SECRET}/x@127.0.0.1:1",
         f"redis://:1/{SECRET}@127.0.0.1:1",

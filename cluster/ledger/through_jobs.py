@@ -1,0 +1,99 @@
+"""A cluster's ledger, read through its Jobs API by a machine that cannot reach the server itself."""
+
+import base64
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ...core.errors import InputError
+from ...core.ledger import Entry, LedgerRisk, RunKind, RunSummary, Writer
+from ..jobs.head import Head
+from . import excerpts
+from .connect import without_password
+from .excerpts import Excerpt, Where
+
+LEDGER_KEY = "fleettune_ledger"
+"""In a submitted job's metadata."""
+_FRESH_S = 5
+"""What was fetched serves until nothing has been fetched for this long, so one command sees one moment."""
+
+
+class JobsLedger:
+    is_embedded = False
+
+    def __init__(self, address: str, url: str | None, *, pip: bool = False) -> None:
+        """With no URL: the head's own FLEETTUNE_LEDGER, or else the ledger of the last submitted job."""
+        asked = without_password(url) if url else None
+        self.head = Head(address, pip=pip)
+        self.location = self.head.api.address
+        used = [] if asked else [(job.metadata or {}).get(LEDGER_KEY) for job in self.head.api.jobs()]
+        self._where = Where(asked=asked, last_used=next(filter(None, reversed(used)), None))
+        self._guard = threading.Lock()
+        self._runs: dict[str, Excerpt] = {}
+        self._summaries: list[RunSummary] | None = None
+        self._fetched_at = 0.0
+
+    def ask(self, function: Callable[..., Any], working_dir: bytes | None = None, **arguments: Any) -> Any:
+        """Calls a function on the head, with the ledger's whereabouts as `where`."""
+        result = self.head.ask(function, working_dir, where=self._where, **arguments)
+        self._fetched_at = time.monotonic()
+        return result
+
+    def risks(self) -> list[LedgerRisk]:
+        return [LedgerRisk.model_validate(risk) for risk in self.ask(excerpts.risks)]
+
+    def entries(self, name: str, after_seq: int = 0) -> list[Entry]:
+        return self._run(name).entries[max(after_seq, 0) :]
+
+    def rows(self, name: str, seq: int) -> bytes | None:
+        stored = self._run(name, seq).rows.get(seq)
+        return None if stored is None else base64.b64decode(stored)
+
+    def summary(self, name: str) -> RunSummary:
+        return self._run(name).summary
+
+    def summaries(self, kind: RunKind | None = None) -> list[RunSummary]:
+        with self._guard:
+            self._forget_if_stale()
+            if self._summaries is None:
+                self._summaries = [RunSummary.model_validate(run) for run in self.ask(excerpts.summaries)]
+            return [run for run in self._summaries if kind in (None, run.kind)]
+
+    def request_cancel(self, name: str) -> None:
+        with self._guard:
+            self._runs, self._summaries = {}, None
+            self._keep(self.ask(excerpts.request_cancel, name=name))
+
+    def create(self, kind: RunKind, name: str) -> Writer:
+        raise self._read_only()
+
+    def reopen(self, name: str) -> Writer:
+        raise self._read_only()
+
+    def delete(self, name: str) -> None:
+        raise self._read_only()
+
+    def _run(self, name: str, rows_of: int | None = None) -> Excerpt:
+        with self._guard:
+            self._forget_if_stale()
+            run = self._runs.get(name)
+            if run is None or (rows_of in run.rows and run.rows[rows_of] is None):
+                self._keep(self.ask(excerpts.excerpts, name=name, rows_from=rows_of))
+            return self._runs[name]
+
+    def _keep(self, found: list[Any]) -> None:
+        for run in map(Excerpt.model_validate, found):
+            earlier = self._runs.get(run.summary.name, run).rows
+            rows = {seq: earlier.get(seq) if stored is None else stored for seq, stored in run.rows.items()}
+            self._runs[run.summary.name] = run.replace(rows=rows)
+
+    def _forget_if_stale(self) -> None:
+        if time.monotonic() - self._fetched_at > _FRESH_S:
+            self._runs, self._summaries = {}, None
+
+    def _read_only(self) -> InputError:
+        return InputError(
+            f"Through the Jobs address {self.location} the ledger can only be read. Start work there with "
+            "`fleettune submit`, or work here with --ledger redis://HOST:6379/0 or with RAY_ADDRESS unset."
+        )

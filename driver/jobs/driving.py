@@ -1,0 +1,187 @@
+"""Drives runs that the ledger already holds, of either kind. Run as a module, it is a submitted job's driver."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+
+from ...cluster.jobs.inside import this_job
+from ...cluster.ledger.connect import open_redis
+from ...core.bench.spec import Bench
+from ...core.errors import FleettuneError, InputError
+from ...core.ledger import Ledger
+from ..bench.events import read_job
+from ..bench.index import end_run
+from ..bench.job import Progress as BenchProgress
+from ..bench.running import plan_job, resume_job, run_job
+from ..fleet import open_fleet
+from ..results import RunResult, read_run
+from ..study.inputs import CheckedStudy, queue_study, stored_workload
+from ..study.job import StudyJob
+from ..study.result import read_state
+from ..tuning import Progress, run_jobs
+from .abandoned import abandoned_runs
+from .desk import resumable
+from .keeper import keep
+from .records import BENCH_QUEUED
+
+_log = logging.getLogger(__name__)
+
+
+def resume_runs(
+    names: Sequence[str] | None,
+    *,
+    ray: str | None = None,
+    ledger: str | None = None,
+    progress: Progress | None = None,
+    bench_progress: BenchProgress = lambda update: None,
+) -> list[RunResult]:
+    """Resumes studies and bench jobs in this process, all at once. With None, every interrupted one."""
+    with open_redis(ledger) as store:
+        chosen = [run.name for run in abandoned_runs(store)] if names is None else list(dict.fromkeys(names))
+        return drive_runs(store, chosen, ray, progress, bench_progress, _resumed_here)
+
+
+def tune_in_job(
+    studies: Sequence[CheckedStudy], *, ray: str | None, ledger: str | None
+) -> tuple[list[RunResult], int]:
+    """`ray job submit -- fleettune tune`: the studies resume by themselves, as those of `submit` do."""
+    with open_redis(ledger) as store:
+        names = []
+        for checked in studies:
+            with closing(store.create("study", checked.study.name)) as writer:
+                queue_study(writer, checked)
+            names.append(writer.name)
+        status = keep(ledger or "", names, ray=ray, quiet=True)
+        return [read_run(store, name) for name in names], status
+
+
+def drive_runs(
+    store: Ledger,
+    names: Sequence[str],
+    ray: str | None,
+    progress: Progress | None,
+    bench_progress: BenchProgress,
+    open_study: Callable[[Ledger, str], StudyJob],
+) -> list[RunResult]:
+    """A lone run's error is raised. Among several, one that cannot go on does not stop the others."""
+    runs = [run for run in map(store.summary, names) if run.state != "done"]
+    errors: dict[str, str | None] = {}
+
+    def attempt(name: str, step: Callable[[str], None]) -> None:
+        try:
+            step(name)
+        except FleettuneError as error:
+            if len(names) == 1:
+                raise
+            _log.warning("[%s] error: %s", name, error)
+            errors[name] = str(error)
+
+    def bench(name: str) -> None:
+        _drive_bench(store, name, ray, bench_progress)
+
+    jobs: list[StudyJob] = []
+    benches = [run.name for run in runs if run.kind == "bench"]
+    with ExitStack() as stack:
+        # Ray is best joined by the main thread, and an embedded one is set up for either kind but not both.
+        if benches and ray and len(runs) > 1:
+            stack.enter_context(open_fleet(ray))
+            threads = [threading.Thread(target=attempt, args=(name, bench), daemon=True) for name in benches]
+        else:
+            threads = []
+            for name in benches:
+                attempt(name, bench)
+        for thread in threads:
+            thread.start()
+        for name in [run.name for run in runs if run.kind == "study"]:
+            attempt(name, lambda name: jobs.append(open_study(store, name)))
+        if jobs:
+            attempt(
+                jobs[0].writer.name,
+                lambda _: errors.update(
+                    {run.name: run.error for run in run_jobs(store, jobs, ray, progress)}
+                ),
+            )
+        for thread in threads:
+            # `run_jobs` takes a Ctrl-C for itself.
+            while thread.is_alive() and not _signalled.is_set():
+                thread.join(0.2)
+    results = [read_run(store, name) for name in names]
+    return [result.replace(error=errors.get(result.name) or result.error) for result in results]
+
+
+_signalled = threading.Event()
+
+
+def interrupt_on_signals() -> None:
+    """SIGTERM ends the work as Ctrl-C does. A second one is ignored: Ray and the keeper each send their own."""
+
+    def interrupt(number: int, _: object) -> None:
+        repeated = _signalled.is_set() and number == signal.SIGTERM
+        _signalled.set()
+        if not repeated:
+            raise KeyboardInterrupt
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, interrupt)
+
+
+def _resumed_here(store: Ledger, name: str) -> StudyJob:
+    if resumable(store, store.summary(name)).has_files:
+        raise InputError(
+            f"'{name}' was submitted with files, which only a job brings to the nodes. "
+            "Resume it with the Jobs address: --ray http://HEAD:8265."
+        )
+    return StudyJob.reopened(store, name)
+
+
+def _as_submitted(store: Ledger, name: str) -> StudyJob:
+    """The ledger alone counts: a file of the same path on the head is some other file."""
+    writer = store.reopen(name)
+    state = read_state(store, name)[0]
+    return StudyJob(writer, state, stored_workload(store, name), resuming=bool(state.facts or state.ended))
+
+
+def _drive_bench(store: Ledger, name: str, ray: str | None, progress: BenchProgress) -> None:
+    first = store.entries(name)[:1]
+    with open_fleet(ray) as fleet:
+        if read_job(store, name)[0] or not first or first[0].event["type"] != BENCH_QUEUED:
+            resume_job(name, fleet, store, ray, progress)
+            return
+        with closing(store.reopen(name)) as writer:
+            try:
+                started = plan_job(Bench.model_validate(first[0].event["bench"]), fleet, ray)
+            except InputError as error:
+                details = {"summary": "not started", "error": str(error)}
+                end_run(writer, store.entries(name), "failed", details)
+                raise
+            run_job(started, {}, fleet, store, writer, progress)
+
+
+def _drive_this_job(names: Sequence[str]) -> int:
+    from ..bench.display import progress_printer
+    from ..run_display import show_runs
+    from ..study.display import say_progress
+
+    interrupt_on_signals()
+    with open_redis(os.environ["FLEETTUNE_LEDGER"]) as store:
+        ours = [
+            run.name for run in map(store.summary, names) if (run.job, run.state) == (this_job(), "queued")
+        ]
+        ray = os.environ["RAY_ADDRESS"]
+        results = drive_runs(store, ours, ray, say_progress, progress_printer(), _as_submitted)
+    show_runs(results)
+    return int(any(result.state != "done" for result in results))
+
+
+if __name__ == "__main__":
+    from ..terminal import exit_on_error
+
+    with exit_on_error():
+        try:
+            sys.exit(_drive_this_job(sys.argv[1:]))
+        except KeyboardInterrupt:
+            sys.exit(1)

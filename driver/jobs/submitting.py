@@ -1,0 +1,173 @@
+"""Submitting studies and bench jobs through Ray's Jobs API, new or to be resumed."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ...cluster.jobs.address import is_jobs_address, ledger_address, split_address
+from ...cluster.jobs.api import MAX_UPLOAD_BYTES
+from ...cluster.jobs.shipping import File, pack
+from ...cluster.ledger.through_jobs import JobsLedger
+from ...core.errors import FleettuneError, InputError
+from ...core.ledger import RunHeld, RunKind
+from . import desk
+from .keeper import RETRIES
+from .launching import DRIVER_MEMORY_GIB, Placed, place, start
+from .records import FILES_SEQ, Receipt, Resumable, Submitted, Ticket
+
+if TYPE_CHECKING:
+    from .parcels import Parcel
+
+MAX_RUNS = 500
+"""In one call. Their names may have to fit on one command line."""
+
+_log = logging.getLogger(__name__)
+
+
+def submit(
+    files: Sequence[str | Path],
+    *,
+    ray: str | None,
+    ledger: str | None = None,
+    include: Sequence[str | Path] = (),
+    retries: int = RETRIES,
+    driver_memory_gib: float = DRIVER_MEMORY_GIB,
+    pip: bool = False,
+) -> list[Submitted]:
+    """Returns once the cluster has all it needs. If any file has a fault, nothing is submitted.
+
+    `ray` is the Jobs address, and `ledger` the Redis URL as the head sees it, by default its FLEETTUNE_LEDGER.
+    """
+    address = _cluster_address(ray, ledger)
+    parcels = _checked(files, include)
+    cluster = JobsLedger(*split_address(address), pip=pip)
+    placed = place(cluster.head, [(parcel.name, parcel.files) for parcel in parcels], driver_memory_gib)
+    runs: list[tuple[str, RunKind, Placed]] = []
+    warnings = [note for parcel in parcels for note in parcel.notes]
+    with _saying_what_is_left(runs):
+        for batch in _batches(list(zip(parcels, placed, strict=True))):
+            receipt = Receipt.model_validate(cluster.ask(desk.enqueue, _working_dir(batch)))
+            runs += [(name, each.kind, at) for name, (each, at) in zip(receipt.names, batch, strict=True)]
+            warnings += [
+                *receipt.notes,
+                *(f"The ledger: {risk.problem} {risk.fix}" for risk in receipt.risks),
+            ]
+        for warning in dict.fromkeys(warnings):
+            _log.warning("%s", warning)
+        return start(cluster.head, receipt.ledger, runs, retries)
+
+
+def resubmit(
+    names: Sequence[str] | None,
+    *,
+    ray: str | None,
+    ledger: str | None = None,
+    retries: int = RETRIES,
+    driver_memory_gib: float = DRIVER_MEMORY_GIB,
+    pip: bool = False,
+) -> list[Submitted]:
+    """Resumes runs in new jobs, leaving out those that are done. With None, all that have lost their driver."""
+    cluster = JobsLedger(*split_address(_cluster_address(ray, ledger)), pip=pip)
+    if names is None:
+        live = [job.submission_id for job in cluster.head.api.jobs() if not job.ended]
+        chosen = [Resumable.model_validate(run) for run in cluster.ask(desk.abandoned, live_jobs=live)]
+    else:
+        chosen = [run for name in dict.fromkeys(names) if (run := _resumable(cluster, name))]
+    if len(chosen) > MAX_RUNS:
+        _log.warning(
+            "Only the first %d of %d runs are resumed. Run this again for more.", MAX_RUNS, len(chosen)
+        )
+    if not (chosen := chosen[:MAX_RUNS]):
+        return []
+    wanted = [(run.name, cluster.rows(run.name, FILES_SEQ) if run.has_files else None) for run in chosen]
+    placed = dict(
+        zip((name for name, _ in wanted), place(cluster.head, wanted, driver_memory_gib), strict=True)
+    )
+    receipt = Receipt.model_validate(
+        cluster.ask(desk.assign, jobs={name: at.job for name, at in placed.items()})
+    )
+    if names and not receipt.names:
+        raise RunHeld("\n".join(receipt.notes))
+    for note in receipt.notes:
+        _log.warning("%s", note)
+    runs = [(run.name, run.kind, placed[run.name]) for run in chosen if run.name in receipt.names]
+    with _saying_what_is_left(runs):
+        return start(cluster.head, receipt.ledger, runs, retries)
+
+
+def _cluster_address(ray: str | None, ledger: str | None) -> str:
+    address = ledger_address(ledger, ray)
+    if address is None or not is_jobs_address(address):
+        raise InputError(
+            "Give the cluster's Jobs address, such as --ray http://HEAD:8265, or set RAY_ADDRESS to it. "
+            "To run on this machine, or attached to HOST:PORT, use `fleettune tune` or `fleettune bench run`."
+        )
+    return address
+
+
+def _checked(files: Sequence[str | Path], include: Sequence[str | Path]) -> list["Parcel"]:
+    from .parcels import parcel_of
+
+    if not 0 < len(files) <= MAX_RUNS:
+        raise InputError(f"Give 1 to {MAX_RUNS} files, not {len(files)}.")
+    parcels, faults = [], []
+    for file in files:
+        try:
+            parcels.append(parcel_of(Path(file), [Path(each) for each in include]))
+        except InputError as fault:
+            faults.append(str(fault))
+    if faults:
+        raise InputError("\n".join([*dict.fromkeys(faults), "Nothing was submitted."]))
+    return parcels
+
+
+def _resumable(cluster: JobsLedger, name: str) -> Resumable | None:
+    from ..study.inputs import refuse_changed_files
+    from ..study.result import read_state
+
+    run = cluster.summary(name)
+    if run.state == "done":
+        _log.warning("'%s' is done already.", name)
+        return None
+    if run.kind == "study":
+        refuse_changed_files(name, read_state(cluster, name)[0].queued)
+    return desk.resumable(cluster, run)
+
+
+def _batches(runs: list[tuple["Parcel", Placed]]) -> Iterator[list[tuple["Parcel", Placed]]]:
+    """Each fits in one upload."""
+    batch: list[tuple[Parcel, Placed]] = []
+    for run in runs:
+        if batch and sum(parcel.size_bytes for parcel, _ in [*batch, run]) > MAX_UPLOAD_BYTES:
+            yield batch
+            batch = []
+        batch.append(run)
+    yield batch
+
+
+def _working_dir(batch: list[tuple["Parcel", Placed]]) -> bytes:
+    tickets = [
+        Ticket(kind=parcel.kind, name=parcel.name, job=at.job, events=parcel.events, details=parcel.details)
+        for parcel, at in batch
+    ]
+    files = {
+        desk.rows_file(number, event): File(rows)
+        for number, (parcel, _) in enumerate(batch)
+        for event, rows in enumerate(parcel.rows)
+    }
+    return pack(files | {desk.TICKETS_FILE: File(desk.TICKETS.dump_json(tickets))})
+
+
+@contextmanager
+def _saying_what_is_left(runs: Sequence[tuple[str, RunKind, Placed]]) -> Iterator[None]:
+    try:
+        yield
+    except (FleettuneError, KeyboardInterrupt):
+        if runs:
+            _log.warning(
+                "The ledger has %s, but not every job was started. `fleettune resume --all` starts the rest.",
+                ", ".join(name for name, _, _ in runs),
+            )
+        raise

@@ -1,0 +1,102 @@
+import io
+import sys
+import tarfile
+
+import pytest
+
+from fleettune.core.errors import InputError
+from fleettune.core.traces.workload import Workload
+from fleettune.driver.jobs import parcels, submitting
+from fleettune.driver.jobs.parcels import parcel_of
+from fleettune.driver.jobs.submitting import submit
+from support.studies import slots_document, study_document, write_study
+from support.traces import write_jsonl
+
+NOBODY = "http://127.0.0.1:1"
+
+
+def members(parcel):
+    with tarfile.open(fileobj=io.BytesIO(parcel.files)) as archive:
+        return {member.name: member.mode for member in archive}
+
+
+def write(path, text="", mode=0o644):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(mode)
+    return path
+
+
+def test_only_the_windows_of_a_trace_travel(tmp_path):
+    rows = [
+        {"timestamp": 250 * at, "input_length": 100 + at % 97, "output_length": 9} for at in range(40_000)
+    ]
+    trace = write_jsonl(tmp_path / "trace.jsonl", rows)
+    parcel = parcel_of(write_study(tmp_path, study_document(workload={"trace": "trace.jsonl"})))
+    assert len(Workload.from_bytes(parcel.rows[0]).search.trace) == 160
+    assert parcel.size_bytes < trace.stat().st_size / 20 and parcel.files is None
+
+
+def test_scripts_named_by_a_relative_path_travel_and_installations_do_not(tmp_path):
+    write(tmp_path / "bin/start.sh", "#!/bin/sh\n", 0o755)
+    write(tmp_path / "settings é.json")
+    write(tmp_path / ".venv/pyvenv.cfg")
+    tool, fixed = write(tmp_path / ".venv/bin/tool", "#!python"), write(tmp_path / "on-every-node.json")
+    for name in ("helper.py", ".env", "__pycache__/helper.pyc"):
+        write(tmp_path / "lib" / name)
+    argv = ["./bin/start.sh", "settings é.json", ".venv/bin/tool", str(fixed), "{port}"]
+    parcel = parcel_of(write_study(tmp_path, slots_document(engine={"argv": argv})), [tmp_path / "lib"])
+    assert members(parcel) == {"bin/start.sh": 0o755, "settings é.json": 0o644, "lib/helper.py": 0o644}
+    shipped = ["./bin/start.sh", "./settings é.json", str(tool), str(fixed), "{port}"]
+    assert parcel.events[0]["study"]["engine"]["argv"] == shipped
+    assert [note.partition(" is not shipped")[0] for note in parcel.notes] == [str(tool), str(fixed)]
+
+
+def test_files_that_cannot_travel_are_refused(tmp_path, monkeypatch):
+    (folder := tmp_path / "study").mkdir()
+    path = write_study(folder, slots_document())
+    monkeypatch.setattr(parcels, "MAX_FILES_BYTES", 10)
+    faults = {"must be in the folder": tmp_path, "no such file": folder / "x", "is past that": path}
+    for message, include in faults.items():
+        with pytest.raises(InputError, match=message):
+            parcel_of(path, [include])
+
+
+@pytest.mark.parametrize(
+    "engine",
+    [
+        {"env": {"HF_TOKEN": "hunter2"}},
+        {"env": {"AWS_SECRET_ACCESS_KEY": "hunter2"}},
+        {"config": {"api-key": "hunter2"}},
+        {"argv": [sys.executable, "--port={port}", "--hf-token=hunter2"]},
+    ],
+)
+def test_a_secret_given_by_value_is_refused(tmp_path, engine):
+    with pytest.raises(InputError, match=r"engine\.secrets") as refusal:
+        parcel_of(write_study(tmp_path, slots_document(engine=engine)))
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_other_kinds_of_token_are_no_secret(tmp_path):
+    engine = {"env": {"MAX_TOKENS": "9", "EOS_TOKEN": "</s>"}, "config": {"experts-per-token": 2}}
+    assert parcel_of(write_study(tmp_path, slots_document(engine=engine))).name == "slots"
+
+
+def test_every_faulty_file_is_named_before_the_cluster_is_contacted(tmp_path):
+    files = [
+        write_study(tmp_path, study_document()),
+        write_study(tmp_path, study_document(name="typo", engine={"config": {"max-num-seq": 8}})),
+        write(tmp_path / "bench.yaml", "bench: {model: demo}"),
+        tmp_path / "absent.yaml",
+    ]
+    with pytest.raises(InputError, match=r"(?s)typo\.yaml.*bench\.yaml.*absent\.yaml.*Nothing was submitted"):
+        submit(files, ray=NOBODY)
+    with pytest.raises(InputError, match="Jobs address"):
+        submit(files, ray="127.0.0.1:6379")
+
+
+def test_parcels_are_split_among_uploads_that_ray_accepts():
+    sizes_mib = [60, 30, 10, 96, 1]
+    runs = [(parcels.Parcel("study", str(size), [], {}, [range(size << 20)]), None) for size in sizes_mib]
+    batches = [[parcel.name for parcel, _ in batch] for batch in submitting._batches(runs)]
+    assert batches == [["60", "30"], ["10"], ["96"], ["1"]]

@@ -1,0 +1,109 @@
+"""What `doctor` learns on a node. It installs nothing and holds no device."""
+
+import os
+import platform
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ..core.devices import Device, DeviceBusy
+from ..core.engines.spec import EngineKind
+from ..core.errors import FleettuneError
+from ..core.paths import cache_dir, home_dir
+from ..core.programs import installed_program
+from ..core.record import Record
+from . import nvml
+from .device_lock import holders_of
+from .engines.installed import read_usage
+from .engines.launchers import LAUNCHERS
+from .inventory import local_devices
+from .occupancy import check_unoccupied
+
+_PROGRAMS: dict[str, EngineKind | None] = {
+    "vllm": "vllm",
+    "sglang": "sglang",
+    "llama-server": "llama-server",
+    "llama-bench": None,
+}
+
+
+class Program(Record):
+    name: str
+    path: str | None = None
+    version: str | None = None
+    error: str | None = None
+
+
+class Checkup(Record):
+    python: str
+    gpus: int
+    """Whether or not Ray was given them."""
+    nvml_silent: bool
+    """The NVIDIA driver is loaded, but NVML lists no GPU."""
+    busy: list[str]
+    programs: list[Program]
+    shared_memory_gib: float | None
+    free_gib: dict[str, float]
+    """By folder."""
+    folder_faults: list[str]
+
+
+def check_up() -> Checkup:
+    devices = local_devices()
+    real_gpus = [device for device in devices if device.is_gpu and not device.logical]
+    faults, free_gib, ours = [], {}, {}
+    try:
+        ours = holders_of(devices)
+    except FleettuneError as error:
+        faults.append(str(error))
+    for folder in (cache_dir, home_dir):
+        try:
+            path = folder()
+            free_gib[str(path)] = shutil.disk_usage(path).free / 2**30
+            if not os.access(path, os.W_OK):
+                faults.append(f"{path} cannot be written.")
+        except OSError as error:
+            faults.append(f"{error.filename}: {error.strerror}.")
+    return Checkup(
+        python=platform.python_version(),
+        gpus=sum(device.is_gpu for device in devices),
+        nvml_silent=Path("/proc/driver/nvidia/version").exists() and not nvml.gpus(),
+        busy=[why for gpu in real_gpus if gpu.uuid not in ours and (why := _occupant(gpu))],
+        programs=[]
+        if faults
+        else [_program(name, kind, bool(real_gpus)) for name, kind in _PROGRAMS.items()],
+        shared_memory_gib=_shared_memory_gib(),
+        free_gib=free_gib,
+        folder_faults=faults,
+    )
+
+
+def clock() -> float:
+    return time.time()
+
+
+def _occupant(gpu: Device) -> str | None:
+    try:
+        check_unoccupied(gpu)
+    except DeviceBusy as busy:
+        return str(busy)
+    return None
+
+
+def _program(name: str, kind: EngineKind | None, on_gpu: bool) -> Program:
+    try:
+        path = installed_program(name, gpu=on_gpu)
+        if path is None or kind is None:
+            return Program(name=name, path=path and str(path))
+        usage = read_usage(path, LAUNCHERS[kind], {})
+    except FleettuneError as error:
+        return Program(name=name, error=str(error))
+    silent = None if usage.version or usage.flags else f"{path} answers neither --version nor --help."
+    return Program(name=name, path=str(path), version=usage.version, error=silent)
+
+
+def _shared_memory_gib() -> float | None:
+    with suppress(OSError):
+        return shutil.disk_usage("/dev/shm").total / 2**30
+    return None
