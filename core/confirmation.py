@@ -74,27 +74,39 @@ def _interval(mean: float, margin: float, less: float = 0) -> Interval:
     )
 
 
-def _confirmed(trial: int, rounds: list[float | None], resolution: float) -> Confirmed:
+def _confirmed(
+    trial: int, rounds: list[float | None], searched: float | None, resolution: float
+) -> Confirmed:
     rates = [rate for rate in rounds if rate]
     if len(rates) < len(rounds):
         return Confirmed(trial=trial, rounds=rounds)
     mean, spread = _spread(rates, resolution)
-    predicted = math.exp(mean - spread * math.sqrt(1 + 1 / len(rates)))
+    # The search's score was picked for being high, so it is no part of the mean. But it too shows the scatter.
+    seen = [*rates, searched] if searched else rates
+    centre, scatter = _spread(seen, resolution)
+    predicted = math.exp(min(centre, mean) - scatter * math.sqrt(1 + 1 / len(seen)))
     return Confirmed(
         trial=trial,
         rounds=rounds,
         request_rate_per_gpu=_interval(mean, spread / math.sqrt(len(rates))),
-        safe_rate_per_gpu=min(predicted, *rates),
+        safe_rate_per_gpu=min(predicted, *seen),
     )
 
 
 def conclude(
-    rates: dict[int, list[float | None]], winner: int, tolerance: float, held_out: bool
+    rates: dict[int, list[float | None]],
+    winner: int,
+    tolerance: float,
+    held_out: bool,
+    searched: dict[int, float | None] | None = None,
 ) -> Confirmation:
-    """`rates` has each config's score in two or more rounds, by trial id."""
+    """`rates` has each config's score in two or more rounds, by trial id, and `searched` its score before."""
     # Rounds can agree exactly just because the search ends on a grid. Its step bounds their deviation.
     resolution = math.log1p(tolerance) / math.sqrt(12)
-    results = {trial: _confirmed(trial, rounds, resolution) for trial, rounds in rates.items()}
+    results = {
+        trial: _confirmed(trial, rounds, (searched or {}).get(trial), resolution)
+        for trial, rounds in rates.items()
+    }
     best = results.pop(winner)
     baseline = next(iter(results.values()), None)
     gain = None

@@ -1,5 +1,6 @@
 """A trial: one launch of one config, and its probes."""
 
+import math
 from typing import Literal
 
 from .devices import Grant
@@ -36,6 +37,11 @@ class Forecast(Record):
     """Of the true rate from it, in logarithms."""
     fit_error: float | None = None
     """Mean relative error of the model on the latencies that it was fitted to. None before any probe."""
+
+    @property
+    def likely_rate(self) -> float:
+        """A little low, so that a probe there passes more often than not."""
+        return self.rate * math.exp(-min(self.deviation, 0.1) / 2)
 
 
 class Proposal(Record):
@@ -80,3 +86,10 @@ class Trial(Proposal):
     engine: EngineInfo | None = None
     grant: Grant | None = None
     gpu_seconds: float = 0
+
+    @property
+    def likely_score(self) -> float:
+        """The middle of a bracket that was left wide, and else its score or 0. It steers, and is not reported."""
+        if self.search_end == "outclassed" and self.passed_rate and self.failed_rate:
+            return math.sqrt(self.passed_rate * self.failed_rate) / self.gpus
+        return self.request_rate_per_gpu or 0

@@ -23,7 +23,6 @@ BACKLOG_MIN_REQUESTS = 16
 BACKLOG_SLOPE = 0.02
 ERRORS_KEPT = 5
 _LOOKS = (0.05, 0.1, 0.2, 0.3, 0.45, 0.6)
-_RUN_ALLOWANCE = 1.2
 _FEWEST_MISSES = 8
 
 
@@ -55,14 +54,14 @@ def misses_allowed(requests: int, slo: Slo) -> int:
 def looks(plan: ProbePlan, slo: Slo, scheduled: int) -> list[tuple[int, int]]:
     """Pairs of a count of leading requests, and the misses among them above which the probe stops.
 
-    Misses come in runs, so a binomial bound would stop probes that only met one burst early. The bound grows
-    as the root of the share played instead: a fifth of the probe may use over half of all misses allowed.
+    Misses come in runs, and a probe that passes can spend most of its allowance on one early burst. So the
+    bound starts at 70% of that allowance, far above a binomial one.
     """
     if plan.stop == "never":
         return []
     allowed = misses_allowed(max(scheduled, plan.min_requests), slo)
     early = [
-        (int(share * scheduled), max(math.ceil(_RUN_ALLOWANCE * allowed * math.sqrt(share)), _FEWEST_MISSES))
+        (int(share * scheduled), max(math.ceil(allowed * (0.7 + 0.4 * share)), _FEWEST_MISSES))
         for share in (_LOOKS if plan.stop == "sequential" else ())
     ]
     return [*((count, most) for count, most in early if most < allowed), (scheduled, allowed)]
@@ -196,5 +195,5 @@ def _verdict(
     if growing:
         return "infeasible", "the backlog kept growing"
     if judged < max(scheduled, plan.min_requests):
-        return "undecided", f"{judged} requests are too few: {max(scheduled, plan.min_requests)} are needed"
+        return "undecided", f"too few requests: {judged} of the {max(scheduled, plan.min_requests)} needed"
     return "feasible", f"{judged - missed} of {judged} requests passed"

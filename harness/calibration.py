@@ -1,20 +1,20 @@
 """The engine model, fitted to a study's own probes. It advises; no reported score comes from it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import repeat
 from statistics import median
-from typing import Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..core.engines.space import Space
 from ..core.outcomes import Status
-from ..core.probe import Probe
+from ..core.probe import Probe, ProbePlan
 from ..core.record import Config
-from ..core.sim.capacity import CapacitySearch
+from ..core.sim.capacity import CapacitySearch, Replays
 from ..core.sim.costs import Costs
 from ..core.sim.deployment import Deployment
 from ..core.sim.facts import deployment_of
@@ -24,14 +24,19 @@ from ..core.sim.replay import Replay
 from ..core.sim.traffic import Traffic
 from ..core.traces.workload import Workload
 from ..core.trial import Trial
+from ..core.verdict import quantiles
 
+MOST_REQUESTS = 1500
+"""In one replay."""
 _DEVIATIONS = np.array([0.12, 0.25, 0.05, 0.08, 0.15])
 """Of a good model from a probe, in logarithms: TTFT p50 and p95, TPOT likewise, and mean prefill."""
 _FLOORS_MS = np.array([5, 5, 0.1, 0.1, 5])
 """Added to both sides, so that a few milliseconds of jitter are not a large ratio."""
-_FEWEST_REQUESTS = 8
-_MOST_PROBES = 6
-_SKETCH_REQUESTS = 200
+_FEWEST_REQUESTS = 4
+_MOST_PROBES = 4
+_SKETCH_REQUESTS = 150
+_NEWS = 1.15
+"""A gain of this size on a split that is known is worth fitting again."""
 
 
 def can_model(space: Space) -> bool:
@@ -44,177 +49,156 @@ def can_model(space: Space) -> bool:
 
 
 class CalibratedModel:
-    """Rates are requests per second over all of a config's GPUs."""
+    """With no probes it is the prior. Ask `can_model` first."""
 
-    def __init__(
-        self,
-        space: Space,
-        search: CapacitySearch,
-        trials: Sequence[Trial],
-        costs: Costs,
-        error: float | None,
-    ) -> None:
-        self.costs = costs
-        self.error = error
+    def __init__(self, space: Space, workload: Workload, trials: Sequence[Trial]) -> None:
+        cases = _telling_cases(space, trials)
+        self.error, replays = _fitted(space, workload, cases)
         """Mean relative error of the fitted probes' TTFT and TPOT percentiles. None with no probes."""
-        self._space, self._search = space, search
-        self._measured = [trial for trial in trials if trial.passed_rate or trial.failed_rate]
-        self._by_signature = {trial.signature: trial for trial in self._measured}
-        self._corrections: dict[tuple[int, int], float] = {}
-        surpluses = [_kv_surplus_bytes(space, trial) for trial in trials]
+        self.search = CapacitySearch(replays)
+        self._space = space
+        surpluses = [_kv_surplus_bytes(space, trial) for trial in _telling_trials(space, trials)]
         self._kv_surplus_bytes = median([surplus for surplus in surpluses if surplus is not None] or [0.0])
 
     def capacity(self, config: Config) -> float:
-        """The highest rate that should hold the SLO; 0 where none does. It never contradicts a trial."""
-        deployment = self._deployment(config)
-        rate = self._search.capacity(deployment) * self._correction(deployment)
-        trial = self._by_signature.get(self._space.signature(config))
-        return _within_bracket(rate, trial) if trial else rate
+        """The highest rate, over all its GPUs, that should hold the SLO; 0 where none does."""
+        return self.search.capacity(self.deployment(config))
 
-    def rank(self, configs: Iterable[Config]) -> list[tuple[Config, float]]:
-        """Each with its rate per GPU, the best first. Ties keep their order."""
-        scored = [(config, self.capacity(config) / self._space.gpus(config)) for config in configs]
-        return sorted(scored, key=lambda entry: -entry[1])
-
-    def best(self, configs: Iterable[Config], above: float = 0) -> tuple[Config, float] | None:
-        """The first of `rank`, if its rate per GPU is above `above`. A loser costs only one replay."""
-        best = None
-        for config in configs:
-            deployment, gpus = self._deployment(config), self._space.gpus(config)
-            is_measured = self._space.signature(config) in self._by_signature
-            if is_measured or self._search.may_reach(deployment, above * gpus / self._correction(deployment)):
-                rate = self.capacity(config) / gpus
-                if rate > above:
-                    best, above = (config, rate), rate
-        return best
-
-    def _deployment(self, config: Config) -> Deployment:
+    def deployment(self, config: Config) -> Deployment:
         planned = deployment_of(self._space, config)
         tokens = planned.kv_cache_tokens + int(self._kv_surplus_bytes / _kv_bytes_per_gpu(planned))
         return replace(planned, kv_cache_tokens=tokens)
 
-    def _correction(self, deployment: Deployment) -> float:
-        """What the fit still gets wrong about the best trial of the same split, or else of any."""
-        split = (deployment.tensor_parallel, deployment.pipeline_parallel)
-        if split not in self._corrections:
-            launched = [(trial, self._deployment(trial.config)) for trial in self._measured]
-            alike = [
-                pair for pair in launched if (pair[1].tensor_parallel, pair[1].pipeline_parallel) == split
-            ]
-            anchors = alike or [pair for pair in launched if pair[0].passed_rate]
-            self._corrections[split] = 1.0
-            if anchors:
-                trial, anchor = max(anchors, key=lambda pair: (pair[0].passed_rate or 0) / pair[0].gpus)
-                if predicted := self._search.capacity(anchor):
-                    self._corrections[split] = _within_bracket(predicted, trial) / predicted
-        return self._corrections[split]
 
+class _Case(NamedTuple):
+    """A probe, in the terms that it takes to play it again."""
 
-def calibrate(
-    space: Space, workload: Workload, trials: Sequence[Trial], *, most_requests: int = 3000
-) -> CalibratedModel:
-    """With no probes it is the prior. Ask `can_model` first. `most_requests` caps each replay."""
-    study = space.study
-    speedup = study.engine.simulated.speedup if study.engine.kind == "simulated" else 1
-    cases = [
-        _Case.of(_launched(space, trial), workload, probe, most_requests, speedup)
-        for trial, probe in _telling_probes(trials, most_requests)
-    ]
-    costs, error = Costs(), None
-    if cases:
-
-        @cache
-        def log_errors(costs: Costs, *, sketch: bool) -> NDArray[np.float64]:
-            return np.array([case.log_errors(costs, sketch) for case in cases])
-
-        costs = fit_costs(
-            lambda costs: (log_errors(costs, sketch=False) / _DEVIATIONS).ravel(),
-            sketch=lambda costs: (log_errors(costs, sketch=True) / _DEVIATIONS).ravel(),
-            communication=any(case.deployment.gpus > 1 for case in cases),
-        )
-        error = float(np.expm1(np.nanmean(np.abs(log_errors(costs, sketch=False)[:, :4]))))
-    return CalibratedModel(space, CapacitySearch(study, workload, costs, most_requests), trials, costs, error)
+    deployment: Deployment
+    plan: ProbePlan
+    sent: int
+    in_flight: float
+    measured_ms: tuple[float | None, ...]
+    cancelled: bool
+    held_s: float
+    """How long it lasted, if it held."""
 
 
 @dataclass(frozen=True)
-class _Case:
-    """A probe, and what it takes to play it again."""
-
-    deployment: Deployment
+class _Replayable:
+    case: _Case
     traffic: Traffic
-    sketch: Traffic
-    measured_ms: NDArray[np.float64]
-    cancelled: bool
     speedup: float
 
-    @classmethod
-    def of(cls, deployment: Deployment, workload: Workload, probe: Probe, most: int, speedup: float) -> Self:
-        schedule, ttft, tpot = workload.schedule(probe.plan), probe.ttft_ms, probe.tpot_ms
-        figures = [ttft and ttft.p50, ttft and ttft.p95, tpot and tpot.p50, tpot and tpot.p95]
-        # A sketch must fill the batch as the probe did, or its slopes are those of an idle engine.
-        in_flight = probe.request_rate * probe.e2e_ms.p50 / 1000 if probe.e2e_ms else 0
-        sent = min(probe.requests, most)
-        return cls(
-            deployment,
-            Traffic(schedule, sent),
-            Traffic(schedule, min(sent, max(_SKETCH_REQUESTS, int(3 * in_flight)))),
-            np.array([*figures, probe.metrics and probe.metrics.prefill_ms], np.float64),
-            probe.cut_short and probe.plan.after_stop != "drain",
-            speedup,
+    def log_errors(self, costs: Costs) -> NDArray[np.float64]:
+        case = self.case
+        replay = Replay(
+            case.deployment, costs, self.traffic, pace=repeat(1 / self.speedup), speedup=self.speedup
         )
-
-    def log_errors(self, costs: Costs, sketch: bool) -> NDArray[np.float64]:
-        traffic = self.sketch if sketch else self.traffic
-        replay = Replay(self.deployment, costs, traffic, pace=repeat(1 / self.speedup), speedup=self.speedup)
-        end_s = float(traffic.schedule.requests.at_s[-1]) if self.cancelled else np.inf
+        end_s = float(self.traffic.schedule.requests.at_s[-1]) if case.cancelled else np.inf
         replay.play(end_s)
         outcomes = replay.outcomes(end_s, Status.CANCELLED)
         prefill_ms = replay.metrics(end_s).prefill_ms
         predicted = [*_middle_and_tail(outcomes.ttft_ms), *_middle_and_tail(outcomes.tpot_ms), prefill_ms]
         ratios: NDArray[np.float64] = (np.array(predicted, float) + _FLOORS_MS) / (
-            self.measured_ms + _FLOORS_MS
+            np.array(case.measured_ms, float) + _FLOORS_MS
         )
         return np.log(ratios)
 
 
+@lru_cache(maxsize=4)
+def _fitted(space: Space, workload: Workload, cases: tuple[_Case, ...]) -> tuple[float | None, Replays]:
+    """Most trials add no case, so one fit and its replays serve several decisions."""
+    study = space.study
+    speedup = study.engine.simulated.speedup if study.engine.kind == "simulated" else 1
+    whole, sketches = [], []
+    for case in cases:
+        schedule, sent = workload.schedule(case.plan), min(case.sent, MOST_REQUESTS)
+        whole.append(_Replayable(case, Traffic(schedule, sent), speedup))
+        # A sketch must fill the batch as the probe did, or its slopes are those of an idle engine.
+        few = min(sent, max(_SKETCH_REQUESTS, int(3 * case.in_flight)), MOST_REQUESTS // 3)
+        sketches.append(_Replayable(case, Traffic(schedule, few), speedup))
+    costs, error = Costs(), None
+    if cases:
+
+        @cache
+        def log_errors(costs: Costs, *, sketch: bool) -> NDArray[np.float64]:
+            return np.array([each.log_errors(costs) for each in (sketches if sketch else whole)])
+
+        costs = fit_costs(
+            lambda costs: (log_errors(costs, sketch=False) / _DEVIATIONS).ravel(),
+            sketch=lambda costs: (log_errors(costs, sketch=True) / _DEVIATIONS).ravel(),
+            communication=any(case.deployment.gpus > 1 for case in cases),
+            rounds=3,
+        )
+        error = float(np.expm1(np.nanmean(np.abs(log_errors(costs, sketch=False)[:, :4]))))
+    least_s = next((case.held_s for case in cases if case.held_s), 0)
+    return error, Replays(study, workload, costs, MOST_REQUESTS, least_s)
+
+
 def _middle_and_tail(values: NDArray[np.float64]) -> list[float]:
     known = values[~np.isnan(values)]
-    return list(np.percentile(known, [50, 95])) if len(known) else [np.nan, np.nan]
+    return quantiles(known, 0.5, 0.95) if len(known) else [np.nan, np.nan]
 
 
-def _telling_probes(trials: Sequence[Trial], most_requests: int) -> list[tuple[Trial, Probe]]:
-    """Those nearest to each trial's capacity: one for each GPU count first, then the best trials'."""
-    queues = []
-    for trial in sorted(trials, key=lambda trial: (-(trial.passed_rate or 0) / trial.gpus, -trial.id)):
-        usable = [
-            probe
-            for probe in trial.probes
-            if probe.verdict != "void"
-            and probe.ttft_ms
-            and probe.requests >= _FEWEST_REQUESTS
-            # The start of a probe that held stands for the rest; that of one with a backlog does not.
-            and (probe.feasible or probe.requests <= most_requests)
-            and set(probe.miss_reasons) <= {"ttft", "tpot", "e2e"}
-        ]
-        passed = sorted((probe for probe in usable if probe.feasible), key=lambda probe: -probe.request_rate)
-        others = sorted(
-            (probe for probe in usable if not probe.feasible), key=lambda probe: probe.request_rate
-        )
-        # The lightest load shows the costs that a full batch hides.
-        if picks := [*passed[:1], *others[:1], *passed[1:][-1:]]:
-            queues.append((trial, picks))
-    firsts = {trial.gpus: trial.id for trial, _ in reversed(queues)}
+def _telling_probes(trial: Trial) -> list[Probe]:
+    """Its first pass, and the last failure before that. Later probes only narrow the bracket."""
+    usable = [
+        probe
+        for probe in trial.probes
+        if probe.verdict in ("feasible", "infeasible")
+        and probe.ttft_ms
+        and probe.requests >= _FEWEST_REQUESTS
+        # The start of a probe that held stands for the rest; that of one with a backlog does not.
+        and (probe.feasible or probe.requests <= MOST_REQUESTS)
+        and set(probe.miss_reasons) <= {"ttft", "tpot", "e2e"}
+    ]
+    first_pass = next((number for number, probe in enumerate(usable) if probe.feasible), None)
+    return usable[-1:] if first_pass is None else usable[first_pass::-1][:2]
+
+
+def _telling_trials(space: Space, trials: Sequence[Trial]) -> list[Trial]:
+    """The first on each split, and each that passed far more than those before it. The latest first."""
+    telling: list[Trial] = []
+    splits, best = set(), 0.0
+    for trial in trials:
+        if trial.state != "running" and (probes := _telling_probes(trial)):
+            served = deployment_of(space, trial.config)
+            rate = probes[0].feasible * probes[0].request_rate / trial.gpus
+            if (served.tensor_parallel, served.pipeline_parallel) not in splits or rate > _NEWS * best:
+                telling.insert(0, trial)
+                splits.add((served.tensor_parallel, served.pipeline_parallel))
+                best = max(best, rate)
+    return telling
+
+
+def _telling_cases(space: Space, trials: Sequence[Trial]) -> tuple[_Case, ...]:
     ranked = [
-        (turn + (firsts[trial.gpus] != trial.id) / 2, place, trial, probe)
-        for place, (trial, picks) in enumerate(queues)
-        for turn, probe in enumerate(picks)
+        (turn, _case(_launched(space, trial), probe))
+        for trial in _telling_trials(space, trials)
+        for turn, probe in enumerate(_telling_probes(trial))
     ]
     chosen, requests = [], 0
-    for *_, trial, probe in sorted(ranked, key=lambda row: row[:2])[:_MOST_PROBES]:
-        if requests < 2 * most_requests:
-            chosen.append((trial, probe))
-            requests += min(probe.requests, most_requests)
-    return chosen
+    for _, case in sorted(ranked, key=lambda pair: pair[0])[:_MOST_PROBES]:
+        if requests < 2 * MOST_REQUESTS:
+            chosen.append(case)
+            requests += min(case.sent, MOST_REQUESTS)
+    return tuple(chosen)
+
+
+def _case(deployment: Deployment, probe: Probe) -> _Case:
+    ttft, tpot, metrics = probe.ttft_ms, probe.tpot_ms, probe.metrics
+    latencies_ms = [
+        figure for each in (ttft, tpot) for figure in ((each.p50, each.p95) if each else (None, None))
+    ]
+    return _Case(
+        deployment,
+        probe.plan,
+        probe.requests,
+        probe.request_rate * probe.e2e_ms.p50 / 1000 if probe.e2e_ms else 0,
+        (*latencies_ms, metrics.prefill_ms if metrics else None),
+        probe.cut_short and probe.plan.after_stop != "drain",
+        probe.feasible * probe.duration_s,
+    )
 
 
 def _launched(space: Space, trial: Trial) -> Deployment:
@@ -236,9 +220,3 @@ def _kv_surplus_bytes(space: Space, trial: Trial) -> float | None:
 def _kv_bytes_per_gpu(deployment: Deployment) -> float:
     shards = min(deployment.tensor_parallel, deployment.shape.kv_heads) * deployment.pipeline_parallel
     return max(deployment.kv_bytes_per_token, 1) / shards
-
-
-def _within_bracket(rate: float, trial: Trial) -> float:
-    if trial.failed_rate and rate >= trial.failed_rate:
-        rate = trial.failed_rate * 0.99
-    return max(rate, trial.passed_rate or 0)

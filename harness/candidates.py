@@ -45,6 +45,7 @@ class Candidate:
     knob: Knob
     tier: Tier
     why: str
+    proposer: str = "rules"
 
     @property
     def family(self) -> str:

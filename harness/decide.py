@@ -3,6 +3,7 @@
 from ..core.decisions import AskLlm, Stop, Wait
 from ..core.record import Config
 from ..core.trial import Proposal
+from .advisor import Advisor
 from .candidates import Candidate, Tier, reason
 from .history import Base, History
 from .llm_proposer import Accepted, consult
@@ -37,13 +38,29 @@ def _guided(history: History) -> Decision:
     losses = sum(trial.proposer == "llm" for trial in history.challengers) if history.incumbent else 0
     validating = losses >= LLM_LOSSES and choice.tier < Tier.REFINEMENT
     if llm is None or choice.tier == Tier.FIRST_PROBE or validating:
-        return _by_rules(history, choice)
+        return _with_forecast(allowed.advisor, _by_rules(history, choice))
     answer = consult(history, allowed, llm.attempts)
     if isinstance(answer, AskLlm):
         return answer
     if isinstance(answer, Accepted):
-        return _by_llm(history, answer)
-    return _by_rules(history, choice, f" The rules chose this because {answer.why}.")
+        return _with_forecast(allowed.advisor, _by_llm(history, answer))
+    return _with_forecast(
+        allowed.advisor, _by_rules(history, choice, f" The rules chose this because {answer.why}.")
+    )
+
+
+def baseline_proposal(situation: Situation) -> Proposal:
+    reason = "The baseline: the engine's defaults, with the study's config."
+    proposal = Proposal(config=situation.space.baseline, reason=reason, proposer="baseline")
+    return _with_forecast(Advisor(History(situation)), proposal)
+
+
+def _with_forecast(advisor: Advisor, proposal: Proposal) -> Proposal:
+    if advisor.distrust:
+        return proposal.replace(
+            reason=f"{proposal.reason} The engine model is set aside: {advisor.distrust}."
+        )
+    return proposal.replace(forecast=advisor.forecast(proposal.config))
 
 
 def _unguided(history: History) -> Decision:
@@ -71,7 +88,7 @@ def _by_rules(history: History, candidate: Candidate, note: str = "") -> Proposa
         # A race drops whatever gains less than the tolerance, which is just what refinement looks for.
         may_race=candidate.tier < Tier.REFINEMENT,
     )
-    return proposal.replace(family=candidate.family)
+    return proposal.replace(family=candidate.family, proposer=candidate.proposer)
 
 
 def _by_llm(history: History, answer: Accepted) -> Proposal:

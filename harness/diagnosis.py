@@ -63,6 +63,10 @@ class Finding:
         return (self.probe and self.probe.metrics) or EngineMetrics()
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def diagnose(study: Study, space: Space, profile: Profile, trial: Trial) -> Diagnosis:
     finding = examine(study, space, profile, trial)
     return Diagnosis(bottleneck=BOTTLENECKS[finding.cause], evidence=finding.evidence)
@@ -107,7 +111,7 @@ class _Case:
         return cause, f"{symptom}: {why}"
 
     def _errors(self, broken: int) -> tuple[Cause, str]:
-        what = f"{broken} of {self.probe.requests} requests did not complete"
+        what = f"{broken} of {counted(self.probe.requests, 'request')} did not complete"
         if any(map(_OUT_OF_MEMORY.search, self.probe.errors)):
             return "out_of_memory", f"{what}: the engine ran out of memory"
         if any(map(_TURNED_AWAY.search, self.probe.errors)):
@@ -120,7 +124,7 @@ class _Case:
         ttft, tpot, e2e = (probe.miss_reasons.get(reason, 0) for reason in ("ttft", "tpot", "e2e"))
         ttft_ms = probe.ttft_ms.p95 if probe.ttft_ms else math.inf
         tpot_ms = probe.tpot_ms.p95 if probe.tpot_ms else 0
-        share = f"of {probe.requests} requests"
+        share = f"of {counted(probe.requests, 'request')}"
         if tpot > ttft:
             return f"{tpot} {share} missed the TPOT limit (p95 {tpot_ms:.0f} ms)", False
         if ttft:
@@ -138,14 +142,17 @@ class _Case:
     def _cache(self) -> tuple[Cause, str] | None:
         use, preemptions = self._metrics.kv_use_max, self._metrics.preemptions
         if preemptions:
-            return "kv_full", f"the KV cache filled up, and requests were preempted {preemptions} times"
+            return (
+                "kv_full",
+                f"the KV cache filled up, and requests were preempted {counted(preemptions, 'time')}",
+            )
         if use is not None and use >= 0.97:
             return "kv_full", f"the KV cache was {use:.0%} full, so new requests had to wait for room"
         return None
 
     def _decode(self) -> tuple[Cause, str]:
         if running := self._metrics.running_max:
-            return "decode", f"decoding was slow, with up to {running:.0f} requests in a batch"
+            return "decode", f"decoding was slow, with up to {counted(round(running), 'request')} in a batch"
         return "decode", "the time went after the first token, in decoding"
 
     def _wait(self) -> tuple[Cause, str]:
@@ -159,7 +166,8 @@ class _Case:
         # A mean hides a queue that only the slowest twentieth meet, so full slots count from a small share.
         queued = 4 * (queue_ms or 0) > (prefill_ms or 0) if timed else metrics.waiting_max != 0
         if slots and running is not None and running >= FULL * slots and queued:
-            return "slots_full", f"all {slots} slots were taken" + (f", and {split}" if split else "")
+            taken = f"all {slots} slots were taken" if slots > 1 else "the only slot was taken"
+            return "slots_full", taken + (f", and {split}" if split else "")
         if queue_ms is None or prefill_ms is None:
             return self._wait_from_outside(slots)
         if prefill_ms >= queue_ms:
@@ -180,7 +188,10 @@ class _Case:
             decode_s = self.profile.mean_output_tokens * probe.tpot_ms.p50 / 1000
             busy = probe.request_rate * decode_s / (self._count("data_parallel") or 1)
             if busy + 2 * math.sqrt(busy) >= slots and busy >= 0.15 * slots:
-                return "slots_full", f"decoding alone keeps {busy:.1f} of {slots} slots busy on average"
+                return (
+                    "slots_full",
+                    f"decoding alone keeps {busy:.1f} of {counted(slots, 'slot')} busy on average",
+                )
         elif metrics.running_max is not None and slots:
             return "prefill", f"at most {metrics.running_max:.0f} of {slots} slots were taken"
         prompts = self.profile.prompt_tokens

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ..core.devices import Device
 from ..core.engines.space import Knob
 from ..core.engines.spec import Role
 from ..core.traces.profile import Profile
@@ -121,16 +122,17 @@ def family_of(knob: Knob) -> str:
     return _NAMES[knob.role] if knob.role else knob.flag
 
 
-Trait = Literal["long_prompts", "long_tail", "reuse", "cache_heavy"]
+Trait = Literal["long_prompts", "long_tail", "reuse", "cache_heavy", "cpu"]
 
 
-def traits(profile: Profile) -> set[Trait]:
+def traits(profile: Profile, device: Device) -> set[Trait]:
     reuse = profile.prefix_reuse or 0
     holds: dict[Trait, bool] = {
         "long_prompts": profile.prompt_tokens.p95 * (1 - reuse) >= 2048,
         "long_tail": profile.prompt_tokens.p99 >= max(2048, 4 * profile.prompt_tokens.p50),
         "reuse": reuse >= 0.05,
         "cache_heavy": reuse >= 0.5,
+        "cpu": not device.is_gpu,
     }
     return {trait for trait, true in holds.items() if true}
 
@@ -167,6 +169,7 @@ REMEDIES: dict[Cause, tuple[Remedy, ...]] = {
         _KERNEL,
     ),
     "decode": (
+        Remedy("concurrency", DOWN, "on a CPU, each request in a batch slows the others", "cpu"),
         Remedy("tensor_parallel", UP, "more GPUs then share each decoding step"),
         _CACHE,
         Remedy("token_budget", DOWN, "prefill then holds up each decoding step for less time"),

@@ -26,6 +26,9 @@ class Change:
     old: ConfigValue | None
     new: ConfigValue | None
 
+    def to(self, value: ConfigValue) -> "Change":
+        return Change(self.knob, self.old, value)
+
 
 @dataclass(frozen=True)
 class Base:
@@ -47,7 +50,7 @@ class History:
         self.situation = situation
         self.study, self.space = situation.study, situation.space
         self.profile = situation.workload.profile
-        self.traits = traits(self.profile)
+        self.traits = traits(self.profile, self.space.facts.device)
         self.trials = list(situation.trials)
         self.finished = [trial for trial in self.trials if trial.state != "running"]
         self.running = len(self.finished) < len(self.trials)

@@ -88,6 +88,8 @@ def _stride(history: History, parent: Base, knob: Knob, untried: list[_Rung]) ->
     stride = _STRIDES.get(knob.role, 1)
     if knob.role == "concurrency" and parent.finding.cause == "slots_full" and len(untried) > 3:
         stride *= 2
+    if knob.role == "concurrency" and parent.finding.cause == "decode" and "cpu" in history.traits:
+        stride *= 2
     within = [
         config
         for value, config in untried
@@ -105,6 +107,10 @@ def is_inert(history: History, base: Base, knob: Knob, value: ConfigValue) -> bo
     if knob.role == "concurrency" and metrics.running_max and base.finding.cause != "slots_full":
         # A sampled gauge can miss a short queue, so a small limit is never taken for idle.
         return metrics.running_max < min(FULL * now, now - 1) and then >= metrics.running_max
+    if knob.role == "token_budget" or knob.flag == "ubatch-size":
+        # No step can hold more than a whole prompt for every slot.
+        slots = history.space.role_value(base.config, "concurrency")
+        return isinstance(slots, int) and 0 < slots * history.profile.longest_request_tokens <= min(now, then)
     if knob.role == "memory" and metrics.kv_use_max is not None:
         # Spare room still holds prefixes, which the gauge does not count.
         return metrics.kv_use_max < FULL and not (then > now and "reuse" in history.traits)

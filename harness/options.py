@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 
 from ..core.record import Config
-from .candidates import Candidate, candidates
+from .advisor import WORTH_A_TRIAL, Advice, Advisor
+from .candidates import Candidate, Tier, candidates
 from .history import History
 from .validator import Move, Rejection, Validator
+from .warm_start import towards_precedents
+
+MOST_ADVISED = 3
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Options:
     """In the rules' own order."""
     refused: list[Rejection]
     """By hard rules."""
+    advisor: Advisor
     in_order: bool
     """False where the rules of order had to give way."""
 
@@ -27,10 +32,11 @@ class Options:
 
 
 def options(history: History) -> Options:
-    validator = Validator(history)
+    advisor = Advisor(history)
+    validator = Validator(history, advisor.needs_all)
     allowed: dict[str, tuple[Candidate, Move]] = {}
     refused = []
-    for candidate in candidates(history):
+    for candidate in _ranked(history, advisor):
         signature = history.space.signature(candidate.config)
         if signature not in allowed:
             move = validator.check(candidate.config, candidate.parent)
@@ -38,7 +44,59 @@ def options(history: History) -> Options:
                 allowed[signature] = candidate, move
             else:
                 refused.append(move)
-    in_order = [candidate for candidate, move in allowed.values() if not validator.out_of_order(move)]
+    # The rules of order ask for evidence, and a fitted model or an earlier study is that.
+    in_order = [
+        candidate
+        for candidate, move in allowed.values()
+        if candidate.proposer != "rules" or not validator.out_of_order(move)
+    ]
     return Options(
-        validator, in_order or [candidate for candidate, _ in allowed.values()], refused, bool(in_order)
+        validator,
+        in_order or [candidate for candidate, _ in allowed.values()],
+        refused,
+        advisor,
+        bool(in_order),
+    )
+
+
+def _ranked(history: History, advisor: Advisor) -> list[Candidate]:
+    warm, by_rules = list(towards_precedents(history)), candidates(history)
+    if not advisor.trusted:
+        return [*warm, *by_rules]
+    advised = [_advised(history, advice) for advice in advisor.advice[:MOST_ADVISED]]
+    if history.study.llm:
+        # First probes are what is taken without asking the LLM, and the model does not add to those.
+        first = [each for each in by_rules if each.tier == Tier.FIRST_PROBE]
+        return [*warm, *first, *advised, *by_rules]
+    validator = Validator(history, advisor.needs_all)
+    if any(isinstance(validator.check(each.config, each.parent), Move) for each in advised):
+        return [*warm, *advised]
+    return [*warm, *advised, *(each for each in by_rules if _may_pay(history, advisor, each))]
+
+
+def _advised(history: History, advice: Advice) -> Candidate:
+    anchor, fitted = history.anchor, "the engine model, fitted to the probes so far,"
+    if advice.goal:
+        why = f"{fitted} expects the most of a token budget that is too far for one step"
+    elif advice.gain is None:
+        why = f"{fitted} expects it to hold a load"
+    else:
+        why = f"{fitted} expects {advice.gain:+.0%} per GPU, and gives it a {advice.chance:.0%} chance to win"
+    knob = history.changes(anchor.config, advice.config)[0].knob
+    return Candidate(advice.config, anchor, knob, Tier.EVIDENCE, why, "model")
+
+
+def _may_pay(history: History, advisor: Advisor, candidate: Candidate) -> bool:
+    """Whether a step of the rules is worth a launch, though the model has not asked for it."""
+    best, config = history.incumbent, candidate.config
+    if best is None or history.at_ceiling or history.running or candidate.tier == Tier.REFINEMENT:
+        return True
+    # The model never ends a search alone: another topology and another batching must have lost in a trial.
+    reshapes = history.topology(config) != history.topology(best.config)
+    rivals = (trial for trial in history.finished if trial is not best and trial.state == "done")
+    if all((history.topology(trial.config) != history.topology(best.config)) != reshapes for trial in rivals):
+        return True
+    opinion = advisor.opinion(config)
+    return opinion is not None and (
+        opinion.chance >= WORTH_A_TRIAL or advisor.is_blind_to(config, candidate.parent.config)
     )

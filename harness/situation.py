@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ..core.decisions import AskLlm, LlmExchange, Stop, Wait
 from ..core.engines.space import Space
+from ..core.precedent import Precedent
 from ..core.spec import Study
 from ..core.traces.workload import Workload
 from ..core.trial import Proposal, Trial
@@ -21,6 +22,7 @@ class Situation:
     """The LLM calls made so far for this decision."""
     gpu_seconds_left: float | None = None
     """For trials: what confirmation will need is already taken off."""
+    precedents: Sequence[Precedent] = ()
 
 
 Decision = Proposal | Stop | AskLlm | Wait

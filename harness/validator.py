@@ -4,21 +4,24 @@ Hard rules always hold. Rules of order say what must come first, so they give wa
 that is why a plateau alone never ends a study.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 
 from ..core.record import Config
 from .diagnosis import Cause
-from .families import REMEDIES, TOPOLOGY_ROLES, TRUST_REGION, UP, family_of
+from .families import DOWN, REMEDIES, TOPOLOGY_ROLES, TRUST_REGION, UP, family_of
 from .history import Base, Change, History
-from .ladder import direction_of, position, rungs
+from .ladder import beyond, direction_of, position, rungs
 from .memory_failures import ruled_out_by
 from .plateau import Plateau, plateaus
 
 STRONG_GAIN = 1.8
 _DIRECT_EVIDENCE: tuple[Cause, ...] = ("slots_full", "kv_full")
 """A limit that was seen to be reached. That a latency was high does not point at one runtime knob."""
+NeedsAll = Callable[[Config, list[Config]], bool]
+"""Whether the model, fitted to the history, shows that a change of several families beats each of its parts."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,17 @@ class Move:
     """The primary family's."""
 
 
+def _ways(history: History, parent: Base, config: Config) -> set[tuple[str, object]]:
+    """Each knob that changes, with its direction, or its value where it has no order."""
+    changes = history.changes(parent.config, config)
+    return {
+        (each.knob.flag, direction_of(each.knob, each.old, each.new) or str(each.new)) for each in changes
+    }
+
+
 class Validator:
-    def __init__(self, history: History) -> None:
-        self._history = history
+    def __init__(self, history: History, needs_all: NeedsAll = lambda whole, parts: False) -> None:
+        self._history, self._needs_all = history, needs_all
         self._space = history.space
 
     def admissible(self, config: Config) -> Rejection | None:
@@ -95,6 +106,29 @@ class Validator:
             return Rejection("range", f"on {gpus} GPUs it could win only above the highest load allowed")
         return self.affordable(config) or move
 
+    def within_reach(self, config: Config, parent: Base) -> bool:
+        """Whether no hard rule bars the way to it. The token budget may take more than one trial to get there."""
+        history = self._history
+        changes = (
+            each for each in history.changes(parent.config, config) if each.knob.role != "token_budget"
+        )
+        return not (
+            any(self.too_far(parent, change) for change in changes)
+            or ruled_out_by(history, config)
+            or history.out_of_range(self._space.gpus(config))
+        )
+
+    def towards(self, goal: Config, parent: Base) -> Config:
+        """The longest step from the parent that each knob may take."""
+        values: Config = {}
+        for change in self._history.changes(parent.config, goal):
+            if change.new is not None:
+                back = DOWN if direction_of(change.knob, change.old, change.new) == UP else UP
+                ladder = (change.new, *beyond(change.knob, change.new, back))
+                allowed = (value for value in ladder if not self.too_far(parent, change.to(value)))
+                values[change.knob.flag] = next(allowed, change.new)
+        return self._space.changed(parent.config, values)
+
     def out_of_order(self, move: Move) -> Rejection | None:
         return self._plateau(move) or self._strong_incumbent(move) or self._early_scale_out(move)
 
@@ -102,32 +136,48 @@ class Validator:
         by_family: dict[str, list[Change]] = {}
         for change in self._history.changes(parent.config, config):
             by_family.setdefault(family_of(change.knob), []).append(change)
-        primary = next(iter(by_family), None)
+        primary, coupled = next(iter(by_family), None), False
         if len(by_family) > 1:
             forced = [family for family, changes in by_family.items() if self._drags(parent, changes, config)]
-            if len(by_family) > 2 or not forced:
+            if len(by_family) == 2 and forced:
+                primary = forced[0]
+            elif not (coupled := self._coupled(parent, by_family, config)):
                 return Rejection(
                     "one_family",
                     f"it changes {' and '.join(by_family)} at once, and no trial shows that they must move together",
                 )
-            primary = forced[0]
         if not self._may_build_on(parent, primary):
             return Rejection(
                 "one_family", "it builds on a trial that lost, and does not mend what held that back"
             )
         for changes in by_family.values():
             for change in changes:
-                if rejection := self._too_far(parent, change, forced=family_of(change.knob) != primary):
+                dragged = family_of(change.knob) != primary and not coupled
+                if rejection := self.too_far(parent, change, forced=dragged):
                     return rejection
         return Move(config, parent, primary, by_family.get(primary or "", []))
 
     def _drags(self, parent: Base, changes: list[Change], config: Config) -> bool:
         """Whether these changes bring a second family along: they imply it, or are illegal without it."""
-        space = self._space
-        alone = space.changed(
-            parent.config, {each.knob.flag: each.new for each in changes if each.new is not None}
-        )
+        space, alone = self._space, self._with(parent, changes)
         return space.why_illegal(alone) is not None or space.signature(alone) == space.signature(config)
+
+    def _with(self, parent: Base, changes: list[Change]) -> Config:
+        values = {each.knob.flag: each.new for each in changes if each.new is not None}
+        return self._space.changed(parent.config, values)
+
+    def _coupled(self, parent: Base, by_family: dict[str, list[Change]], config: Config) -> bool:
+        """Whether trials show that these families should move together: a similar study's, or through the model."""
+        history = self._history
+        if parent is not history.anchor:
+            return False
+        if any(
+            _ways(history, parent, config) <= _ways(history, parent, each.config)
+            for each in history.situation.precedents
+        ):
+            return True
+        parts = [self._with(parent, changes) for changes in by_family.values()]
+        return self._needs_all(config, [part for part in parts if not self._space.why_illegal(part)])
 
     def _may_build_on(self, parent: Base, family: str | None) -> bool:
         history, trial, best = self._history, parent.trial, self._history.incumbent
@@ -143,7 +193,7 @@ class Validator:
     def _families_for(self, cause: Cause) -> set[str]:
         return {family_of(knob) for remedy in REMEDIES[cause] for knob in self._space.knobs_for(remedy.role)}
 
-    def _too_far(self, parent: Base, change: Change, *, forced: bool) -> Rejection | None:
+    def too_far(self, parent: Base, change: Change, *, forced: bool = False) -> Rejection | None:
         knob, direction = change.knob, direction_of(change.knob, change.old, change.new)
         if direction is None or knob.role not in (*TOPOLOGY_ROLES, "token_budget"):
             return None
@@ -154,8 +204,10 @@ class Validator:
             return Rejection(
                 "adjacent", f"{knob.flag} must move from {change.old} to {nearest[0]} before {change.new}"
             )
-        low, high = sorted(position(knob, value) or 0 for value in (change.old, change.new))
-        if high > TRUST_REGION * low and not forced:
+        probed = (trial.config for trial in self._history.finished if trial.probes)
+        measured = [change.old, *(self._space.value(config, knob.flag) for config in probed)]
+        pairs = (sorted(position(knob, value) or 0 for value in (known, change.new)) for known in measured)
+        if all(high > TRUST_REGION * low for low, high in pairs) and not forced:
             return Rejection(
                 "trust_region", f"{knob.flag} may move by at most {TRUST_REGION}× from {change.old}"
             )

@@ -15,8 +15,8 @@ PROBES_PER_TRIAL = 4
 LARGEST_RESERVE = 0.6
 
 
-def launch_s(setup: Setup, state: StudyState) -> float:
-    seen = [run.engine.launch_s for run in state.runs.values() if run.engine]
+def launch_s(setup: Setup, trials: Sequence[Trial]) -> float:
+    seen = [trial.engine.launch_s for trial in trials if trial.engine]
     return statistics.fmean(seen) if seen else LAUNCH_S.get(setup.study.engine.kind, OTHER_LAUNCH_S)
 
 
@@ -26,27 +26,33 @@ def probe_s(setup: Setup, run: Trial | None, load: float) -> float:
     return setup.workload.schedule(setup.plan(run, load)).duration_s + max(drains_ms, default=0) / 1000
 
 
-def round_gpu_seconds(setup: Setup, state: StudyState, configs: Sequence[Trial]) -> float:
+def round_gpu_seconds(setup: Setup, trials: Sequence[Trial], configs: Sequence[Trial]) -> float:
     """One round of confirmation of these configs."""
     cost = 0.0
     for trial in configs:
         load = max((probe.plan.load for probe in trial.probes if probe.feasible), default=1.0)
-        cost += trial.gpus * (launch_s(setup, state) + PROBES_PER_TURN * probe_s(setup, trial, load))
+        cost += trial.gpus * (launch_s(setup, trials) + PROBES_PER_TURN * probe_s(setup, trial, load))
     return cost
 
 
-def reserved_gpu_seconds(setup: Setup, state: StudyState, leader: Trial | None) -> float:
+def reserved_gpu_seconds(setup: Setup, trials: Sequence[Trial], leader: Trial | None) -> float:
     """The cost of the most rounds that leave the search enough. Nothing where even two do not."""
     study = setup.study
-    baseline = state.baseline
+    baseline = next((trial for trial in reversed(trials) if trial.is_baseline), None)
     if baseline and leader:
-        a_round = round_gpu_seconds(setup, state, [baseline, leader])
+        a_round = round_gpu_seconds(setup, trials, [baseline, leader])
     else:
-        turn_s = launch_s(setup, state) + PROBES_PER_TURN * probe_s(setup, None, 1.0)
+        turn_s = launch_s(setup, trials) + PROBES_PER_TURN * probe_s(setup, None, 1.0)
         a_round = 2 * turn_s * (leader.gpus if leader else setup.space.gpus(setup.space.baseline))
     most = LARGEST_RESERVE * 60 * study.budget.gpu_minutes if study.budget.gpu_minutes else float("inf")
     costs = (rounds * a_round for rounds in range(study.search.confirm_rounds, 1, -1))
     return next((cost for cost in costs if cost <= most), 0.0)
+
+
+def whole_search_gpu_seconds(setup: Setup) -> float:
+    """A first guess, for a search that uses every trial."""
+    trial_s = launch_s(setup, []) + PROBES_PER_TRIAL * probe_s(setup, None, 1.0)
+    return setup.study.budget.trials * trial_s * setup.space.gpus(setup.space.baseline)
 
 
 def gpu_seconds_left(setup: Setup, state: StudyState) -> float:
@@ -58,9 +64,8 @@ def forecast(setup: Setup, state: StudyState) -> str:
     """The budget and the expected time, in words."""
     study = setup.study
     gpus = setup.space.gpus(setup.space.baseline)
-    reserve = reserved_gpu_seconds(setup, state, None)
-    trial_s = launch_s(setup, state) + PROBES_PER_TRIAL * probe_s(setup, None, 1.0)
-    expected = min(study.budget.trials * trial_s * gpus + reserve, gpu_seconds_left(setup, state))
+    reserve = reserved_gpu_seconds(setup, state.trials, None)
+    expected = min(whole_search_gpu_seconds(setup) + reserve, gpu_seconds_left(setup, state))
     limit = f" and {study.budget.gpu_minutes:g} GPU-minutes" if study.budget.gpu_minutes else ""
     if reserve:
         confirmation = f"{reserve / 60:.3g} GPU-minutes are kept for confirmation"

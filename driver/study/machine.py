@@ -2,10 +2,12 @@
 
 import math
 import statistics
+from dataclasses import replace
 
 from ...core.confirmation import Confirmation, Turn, conclude
 from ...core.decisions import AskLlm, Stop, Wait
 from ...core.trial import Proposal, SearchEnd, Trial, TrialState
+from ...harness.decide import baseline_proposal
 from ...harness.diagnosis import diagnose
 from ...harness.incumbent import incumbent
 from ...harness.situation import Situation
@@ -17,6 +19,9 @@ from .state import StudyState, ended_run
 
 NODE_FAILURES_IN_A_ROW = 6
 EXTRA_ROUNDS = 2
+SAFETY_MARGIN = 0.12
+"""A safe rate that is further below the mean than this is worth the extra rounds."""
+WIDE_BRACKET = 1.03
 
 
 def next_order(setup: Setup, state: StudyState) -> ev.Event | None:
@@ -43,14 +48,14 @@ def _gpu_seconds_for_trials(setup: Setup, state: StudyState, contender: Trial | 
         return left
     # A contender that has passed may become the winner, and cost more to confirm.
     likely_winners = [leader(setup, state), *([contender] if contender and contender.passed_rate else [])]
-    return left - max(budget.reserved_gpu_seconds(setup, state, trial) for trial in likely_winners)
+    return left - max(budget.reserved_gpu_seconds(setup, state.trials, trial) for trial in likely_winners)
 
 
 def _probe_or_end(setup: Setup, state: StudyState, launch: str) -> ev.Event:
     run = state.runs[launch]
     if run.failure:
         return _end_launch(setup, state, launch, "interrupted" if run.failure.kind == "node" else "failed")
-    load = next_load(setup.load_range(run), run.probes)
+    load = next_load(replace(setup.load_range(run), rival=_rival_load(setup, state, run)), run.probes)
     if isinstance(load, str):
         return _end_launch(setup, state, launch, "done", load)
     if setup.study.budget.gpu_minutes:
@@ -63,6 +68,39 @@ def _probe_or_end(setup: Setup, state: StudyState, launch: str) -> ev.Event:
             return _end_launch(setup, state, launch, "done", "budget")
     return ev.ProbeStarted(
         launch=launch, plan=setup.plan(run, load, state.queued.salt + state.probes_started)
+    )
+
+
+def _rival_load(setup: Setup, state: StudyState, run: Trial) -> float | None:
+    """The load on this trial's GPUs that the next trial is likely to match, if this one ended now."""
+    search = setup.study.search
+    # Only confirmation would give it an exact figure, should it win after all.
+    if not (run.forecast and run.passed_rate and search.confirm_rounds):
+        return None
+    if (run.failed_rate or math.inf) < run.passed_rate * max(WIDE_BRACKET, (1 + search.tolerance) ** 1.5):
+        return None
+    if setup.study.budget.gpu_minutes and not budget.reserved_gpu_seconds(setup, state.trials, run):
+        return None
+    ended = ended_run(run, ev.LaunchEnded(launch="", state="done", search_end="outclassed"))
+    situation = _situation(setup, state, _gpu_seconds_for_trials(setup, state, run))
+    trials = [ended if trial.id == run.id else trial for trial in situation.trials]
+    following = setup.strategy(replace(situation, trials=trials))
+    if not (isinstance(following, Proposal) and (forecast := following.forecast)):
+        return None
+    return (
+        forecast.likely_rate * run.gpus / setup.space.gpus(following.config) / setup.workload.rate_at_load_one
+    )
+
+
+def _situation(setup: Setup, state: StudyState, gpu_seconds_left: float) -> Situation:
+    return Situation(
+        study=setup.study,
+        space=setup.space,
+        workload=setup.workload,
+        trials=[trial for trial in state.trials if trial.state != "interrupted"],
+        exchanges=[each for each in state.exchanges if each.for_trial == len(state.trials) + 1],
+        gpu_seconds_left=None if math.isinf(gpu_seconds_left) else gpu_seconds_left,
+        precedents=state.precedents,
     )
 
 
@@ -95,10 +133,7 @@ def _search(setup: Setup, state: StudyState) -> ev.Event | None:
         return None
     trials = [trial for trial in state.trials if trial.state != "interrupted"]
     if not trials and not state.trials and not study.search.skip_baseline:
-        reason = "The baseline: the engine's defaults, with the study's config."
-        return _start_trial(
-            setup, state, Proposal(config=setup.space.baseline, reason=reason, proposer="baseline")
-        )
+        return _start_trial(setup, state, baseline_proposal(_situation(setup, state, math.inf)))
     left = (
         _gpu_seconds_for_trials(setup, state)
         if leader(setup, state)
@@ -112,16 +147,7 @@ def _search(setup: Setup, state: StudyState) -> ev.Event | None:
     tried = {trial.signature for trial in trials}
     if again := next((trial for trial in state.trials if trial.signature not in tried), None):
         return _start_trial(setup, state, again)
-    decision = setup.strategy(
-        Situation(
-            study=study,
-            space=setup.space,
-            workload=setup.workload,
-            trials=trials,
-            exchanges=[each for each in state.exchanges if each.for_trial == len(state.trials) + 1],
-            gpu_seconds_left=None if math.isinf(left) else left,
-        )
-    )
+    decision = setup.strategy(_situation(setup, state, left))
     match decision:
         case Proposal():
             return _start_trial(setup, state, decision)
@@ -148,6 +174,7 @@ def _start_trial(setup: Setup, state: StudyState, proposal: Proposal) -> ev.Tria
     if best and proposal.race:
         # In nominal rates, since a sample's own rate is a little off its load.
         best_load = max(probe.plan.load for probe in best.probes if probe.feasible)
+        best_load *= best.likely_score / (best.request_rate_per_gpu or 1)
         per_gpu = best_load * setup.workload.rate_at_load_one / best.gpus
         to_beat = per_gpu * gpus * (1 + setup.study.search.tolerance)
     trial = Trial(
@@ -181,11 +208,13 @@ def _confirm(setup: Setup, state: StudyState) -> ev.Event:
         trial.id: [turns[number + 1, trial.id].request_rate_per_gpu for number in range(rounds)]
         for trial in configs
     }
-    confirmation = conclude(rates, winner.id, search.tolerance, state.queued.held_out) if rounds > 1 else None
+    searched = {trial.id: trial.request_rate_per_gpu for trial in configs if trial.search_end == "resolved"}
+    held_out = state.queued.held_out
+    confirmation = conclude(rates, winner.id, search.tolerance, held_out, searched) if rounds > 1 else None
 
     # The order alternates, so that drift favours neither.
     due = [trial for trial in configs[:: -1 if rounds % 2 else 1] if (rounds + 1, trial.id) not in turns]
-    wanted = rounds < search.confirm_rounds + (EXTRA_ROUNDS if _large_but_unsure(setup, confirmation) else 0)
+    wanted = rounds < search.confirm_rounds + (EXTRA_ROUNDS if _unsure(setup, confirmation) else 0)
     if wanted and due and len(measured) == len(turns) and _affordable(setup, state, configs, rounds, due):
         return _start_turn(state, due[0], rounds + 1, rates[due[0].id])
     if confirmation is None:
@@ -195,11 +224,15 @@ def _confirm(setup: Setup, state: StudyState) -> ev.Event:
     return ev.StudyEnded(state="done", best=confirmation.recommended.trial, confirmation=confirmation)
 
 
-def _large_but_unsure(setup: Setup, confirmation: Confirmation | None) -> bool:
-    """A tie hands the win to the baseline, which would be a poor end for a large gain and few rounds."""
-    if confirmation is None or confirmation.outcome != "tie" or confirmation.gain is None:
+def _unsure(setup: Setup, confirmation: Confirmation | None) -> bool:
+    """Whether few rounds are all that hands a large gain to the baseline, or that keeps the safe rate low."""
+    if confirmation is None:
         return False
-    return confirmation.gain.value > 2 * setup.study.search.tolerance
+    tolerance, chosen, gain = setup.study.search.tolerance, confirmation.recommended, confirmation.gain
+    if confirmation.outcome == "tie" and gain and gain.value > 2 * tolerance:
+        return True
+    rate, safe = chosen.request_rate_per_gpu, chosen.safe_rate_per_gpu
+    return bool(rate and safe and safe / rate.value < 1 - max(SAFETY_MARGIN, 3 * tolerance))
 
 
 def _affordable(setup: Setup, state: StudyState, configs: list[Trial], rounds: int, due: list[Trial]) -> bool:
@@ -207,14 +240,14 @@ def _affordable(setup: Setup, state: StudyState, configs: list[Trial], rounds: i
     if math.isinf(left) or len(due) < len(configs):
         return left > 0
     # The estimate is of whole probes, and about half stop early.
-    return left >= 0.75 * max(2 - rounds, 1) * budget.round_gpu_seconds(setup, state, configs)
+    return left >= 0.75 * max(2 - rounds, 1) * budget.round_gpu_seconds(setup, state.trials, configs)
 
 
 def _start_turn(
     state: StudyState, trial: Trial, round_number: int, earlier: list[float | None]
 ) -> ev.TurnStarted:
     number = len(state.turns) + 1
-    scores = [score for score in (trial.request_rate_per_gpu, *earlier) if score]
+    scores = [score for score in (trial.likely_score, *earlier) if score]
     turn = Turn(
         **trial.model_dump(include={"config", "signature", "gpus", "command", "is_baseline"}),
         id=number,

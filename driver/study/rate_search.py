@@ -10,6 +10,7 @@ from ...core.trial import SearchEnd
 
 LARGEST_STEP = 4.0
 VOID_TRIES = 2
+_UNDER_RIVAL = 0.95
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class LoadRange:
     """The ratio of the second load to the first. It is squared at each further step of the bracket."""
     racing: bool = False
     """`low` is the load to beat."""
+    even_steps: int = 1
+    """How many steps are of the first's size."""
+    rival: float | None = None
+    """A load that another config is expected to hold. A failure there or below makes a finer search a waste."""
 
 
 def next_load(loads: LoadRange, probes: Sequence[Probe]) -> float | SearchEnd:
@@ -49,16 +54,17 @@ def next_load(loads: LoadRange, probes: Sequence[Probe]) -> float | SearchEnd:
         return "undecided" if held and not any(probe.feasible for probe in probes) else reason
 
     def step(taken: int) -> float:
-        return float(min(loads.first_step**2 ** min(taken - 1, 16), LARGEST_STEP))
+        return float(min(loads.first_step**2 ** min(max(taken - loads.even_steps, 0), 16), LARGEST_STEP))
 
+    rival = loads.rival or 0
     if below and above:
-        return (
-            end("resolved")
-            if above <= below * (1 + loads.tolerance) * (1 + 1e-9)
-            else math.sqrt(below * above)
-        )
+        if above <= below * (1 + loads.tolerance) * (1 + 1e-9):
+            return end("resolved")
+        return end("outclassed") if above <= rival else math.sqrt(below * above)
     if below:
-        return end("ceiling") if below >= loads.high else min(below * step(len(held)), loads.high)
+        # Just under the rival's, which moves a little with each probe.
+        ahead = max(below * step(len(held)), _UNDER_RIVAL * min(rival, below * LARGEST_STEP))
+        return end("ceiling") if below >= loads.high else min(ahead, loads.high)
     assert above is not None
     if above <= loads.low:
         return end("outraced" if loads.racing else "floor")

@@ -82,18 +82,21 @@ class Setup:
         if to_beat and racing:
             low = max(low, to_beat)
         known = run.expected_rate or run.rate_to_beat
+        start = (run.forecast.likely_rate if run.forecast else known or unit_rate) / unit_rate
         return LoadRange(
-            start=known / unit_rate if known else 1.0,
+            start=start,
             low=low,
             high=high,
             tolerance=search.tolerance,
-            first_step=self._first_step(run) if known else 2.0,
+            first_step=self._first_step(run) if known or (run.forecast and start) else 2.0,
             racing=racing,
+            even_steps=2 if run.forecast and start else 1,
         )
 
     def _first_step(self, run: Trial) -> float:
         # Whole multiples of the tolerance, so that bisection ends without a wasted probe.
         step = 1 + self.study.search.tolerance
-        while step < (1.04 if isinstance(run, Turn) else 1.08):
+        least = 1.04 if isinstance(run, Turn) else 1.08
+        while step < (math.exp(max(0.75 * run.forecast.deviation, 0.03)) if run.forecast else least):
             step *= step
         return step

@@ -1,21 +1,29 @@
 """A whole study in memory, on a virtual clock: the real driver and harness, with no Ray and no Redis."""
 
+from collections.abc import Callable, Sequence
+
 from ...cluster.ledger.memory import MemoryLedger
+from ...core.precedent import Precedent
 from . import events as ev
 from .inputs import CheckedStudy, queue_study
 from .loop import Journal, Observer, drive
 from .result import StudyResult, study_result
 from .setup import Setup
+from .state import StudyState
 from .virtual_executor import EngineFactory, VirtualExecutor
 
 
 def run_virtual(
-    setup: Setup, make_engine: EngineFactory | None = None, observer: Observer | None = None
+    setup: Setup,
+    make_engine: EngineFactory | None = None,
+    observer: Observer | None = None,
+    until: Callable[[StudyState], bool] = lambda state: False,
+    precedents: Sequence[Precedent] = (),
 ) -> StudyResult:
     executor = VirtualExecutor(setup, make_engine)
     writer = MemoryLedger(executor.clock).create("study", setup.study.name)
     state = queue_study(writer, CheckedStudy(setup.study, setup.workload))
     journal = Journal(writer, state, executor.clock, observer)
-    journal.record(ev.StudyPrepared(facts=setup.space.facts))
-    drive(setup, journal, executor, interrupted=lambda: False)
+    journal.record(ev.StudyPrepared(facts=setup.space.facts, precedents=list(precedents)))
+    drive(setup, journal, executor, interrupted=lambda: until(state))
     return study_result(writer.name, state, state.run_state)

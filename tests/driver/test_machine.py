@@ -77,8 +77,8 @@ def test_the_harness_finds_the_better_config_and_confirms_it():
 def test_confirmation_takes_turns_on_the_same_reserved_traffic():
     result = narrow_result()
     best, baseline = result.best.id, result.baseline.id
-    assert [turn.parent for turn in result.turns] == [best, baseline, baseline, best, best, baseline]
-    traffic = [{(p.plan.traffic, p.plan.seed) for p in turn.probes} for turn in result.turns]
+    assert [turn.parent for turn in result.turns[:6]] == [best, baseline, baseline, best, best, baseline]
+    traffic = [{(p.plan.traffic, p.plan.seed) for p in turn.probes} for turn in result.turns[:6]]
     assert traffic == [{("reserved", seed)} for seed in (1, 1, 2, 2, 3, 3)]
     assert {p.plan.traffic for trial in result.trials for p in trial.probes} == {"search"}
 
@@ -98,7 +98,7 @@ def test_gpu_time_is_what_the_engines_used_on_all_their_gpus():
         return engines[-1]
 
     result = run_virtual(setup, make)
-    assert len(engines) == 4
+    assert len(engines) == 1 + len(result.turns) > 3
     assert result.gpu_seconds == pytest.approx(2 * sum(engine.elapsed_s for engine in engines))
     assert result.best.request_rate_per_gpu == result.best.passed_rate / 2
 

@@ -47,6 +47,8 @@ def situation(kind="vllm", shape=LLAMA_8B, trace=None, engine=None, **sections):
             "slo": {"ttft_ms": 1000, "tpot_ms": 50},
             "budget": {"trials": 40},
             **sections,
+            # The model could not be fitted to probes that are made up.
+            "search": {"use_model": False, **sections.get("search", {})},
         }
     )
     workload = _workload(tuple(({"prompt_tokens": 4000, "prompt_sigma": 0.3} | (trace or {})).items()))
