@@ -15,7 +15,7 @@ from .spec import duration_text
 
 Flag = Literal[
     "slow", "slower_group", "fast", "regressed", "improved", "fell_back",
-    "unstable", "throttled", "above_ceiling", "failed", "stale", "vanished",
+    "unstable", "throttled", "above_ceiling", "failed", "unmeasured", "stale", "vanished",
 ]  # fmt: skip
 
 _GOOD_NEWS = ("fast", "improved")
@@ -40,7 +40,9 @@ class DeviceRecord:
     earlier: dict[tuple[str, Test], list[float]] = field(default_factory=dict)
     """Trusted means before those, by series and test."""
     failure: str | None = None
-    """Why its last job did not measure it."""
+    """What went wrong on it in its last job."""
+    never_free: str | None = None
+    """Who held it, if that is why it has no figure at all."""
     vanished: bool = False
 
 
@@ -199,6 +201,8 @@ def _by_itself(record: DeviceRecord, now: float, stale_s: float) -> Iterator[Fin
         return
     if record.failure:
         yield Finding(flag="failed", text=record.failure)
+    if record.never_free:
+        yield Finding(flag="unmeasured", text=record.never_free)
     if measured and now - max(measured) > stale_s:
         yield Finding(flag="stale", text=f"was last measured {duration_text(now - max(measured))} ago")
 

@@ -7,7 +7,9 @@ from ..errors import FleettuneError, InputError
 from ..programs import MissingProgram
 from ..record import Record
 
-Code = Literal["BAD_INPUT", "NOT_SUPPORTED", "OVER", "CONFLICT", "DEADLINE", "TIMEOUT", "FAILED", "CANCELLED"]
+Code = Literal[
+    "BAD_INPUT", "NOT_SUPPORTED", "OVER", "CONFLICT", "DEADLINE", "TIMEOUT", "FAILED", "CANCELLED", "PENDING"
+]
 
 
 class Refusal(Record):

@@ -1,18 +1,18 @@
 """Reads a bench file."""
 
 import os
-import re
 from pathlib import Path
 
 from ...core.bench.spec import Bench, BenchFile
-from ...core.specfile import parse_spec, read_document
+from ...core.specfile import default_name, parse_spec, read_document
 
 
 def load_bench(path: str | Path) -> BenchFile:
     """A bench file, whose relative paths start at the file."""
-    name = re.sub(r"[^\w.+-]+", "-", Path(path).stem).strip(".+-")[:100] or "bench"
     document = read_document(path)
-    spec = parse_spec(document | {"name": document.get("name") or name}, BenchFile, str(path))
+    spec = parse_spec(
+        document | {"name": document.get("name") or default_name(path, "bench")}, BenchFile, str(path)
+    )
     return spec.replace(bench=with_absolute_paths(spec.bench, Path(path).resolve().parent))
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from ...core.bench.refusal import Refusal
+from ...core.bench.refusal import Code, Refusal
 from ...core.bench.report import Report
 from ...core.bench.spec import Bench
 from ...core.bench.task import Outcome, Task
@@ -98,7 +98,8 @@ def fold(name: str, state: RunState, started: Started | None, outcomes: dict[Tas
         return BenchResult(
             name=name, state=state, devices=devices, devices_measured=devices, reports=imported, skipped=[]
         )
-    pending = Refusal(code="CANCELLED", message=f"not measured: the job is {state}")
+    code: Code = "PENDING" if state in ("queued", "running") else "CANCELLED"
+    pending = Refusal(code=code, message=f"not measured: the job is {state}")
     reports, skipped = [], []
     for target in started.targets:
         for task in started.tasks(target):

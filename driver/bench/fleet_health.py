@@ -25,11 +25,11 @@ def device_records(ledger: Ledger, stale_s: float, now: float) -> list[DeviceRec
     inventories: dict[str, set[str]] = {}
     last_seen: dict[str, tuple[str, float]] = {}
     for run, index in indexes(ledger):
-        for line in index.lines:
-            history[line.device_id].append(((run.name, line.seq), line))
         for trouble in index.troubles:
             if trouble.device_id not in history:  # No later job has measured it.
                 troubles.setdefault(trouble.device_id, trouble)
+        for line in index.lines:
+            history[line.device_id].append(((run.name, line.seq), line))
         if index.cluster:
             inventories.setdefault(index.cluster, set(index.seen))
             for uuid in index.seen:
@@ -47,8 +47,10 @@ def device_records(ledger: Ledger, stale_s: float, now: float) -> list[DeviceRec
             record.name, record.host = report.device.name if report.device else report.card, report.host
     for uuid, trouble in troubles.items():
         # Being busy with our own trials is no fault: it shows as stale in time, unless there is no figure at all.
-        if trouble.code != "DEADLINE" or uuid not in history:
+        if trouble.code != "DEADLINE":
             records[uuid].failure = trouble.message
+        elif uuid not in history:
+            records[uuid].never_free = trouble.message
     for uuid, (cluster, seen_at) in last_seen.items():
         if uuid in records and uuid not in inventories[cluster]:
             records[uuid].vanished = True

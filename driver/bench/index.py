@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from ...core.bench.refusal import Code
+from ...core.bench.refusal import Code, Refusal
 from ...core.bench.report import Report, digest
 from ...core.bench.task import Outcome, Task
 from ...core.ledger import Entry, RunState, Writer
@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
 
 class Trouble(NamedTuple):
-    """A device that a job got no figure from."""
+    """A device that gave a job no figure, or failed a case that another device ran."""
 
     device_id: str
     name: str
@@ -60,24 +60,33 @@ class Index(NamedTuple):
 
 
 def build_index(entries: Iterable[Entry]) -> Index:
-    started, lines, refused, answered = None, [], {}, set()
+    started, lines = None, []
+    answered: list[Task] = []
+    refused: dict[Task, Refusal] = {}
     for entry in entries:
         if entry.event["type"] == STARTED:
             started = Started.model_validate(entry.event)
         elif entry.event["type"] == OUTCOME:
             outcome = Outcome.model_validate(entry.event)
             if report := outcome.report:
-                answered.add(report.device_id)
+                answered.append(outcome.task)
+                refused.pop(outcome.task, None)  # It has been resumed.
                 if not report.cached:
                     lines.append(_line(entry.seq, outcome.task, report))
             elif outcome.refusal and outcome.refusal.code in _DEVICE_TROUBLE:
-                refused[outcome.task.device_id] = outcome.refusal
+                refused[outcome.task] = outcome.refusal
     if started is None:
         return Index(lines, [], None, [])
+    devices, cases = {task.device_id for task in answered}, {(task.model, task.case) for task in answered}
+    to_blame = {
+        task.device_id: refusal
+        for task, refusal in refused.items()
+        if task.device_id not in devices or (task.model, task.case) in cases
+    }
     troubles = [
         Trouble(target.device.uuid, target.device.name, target.host, refusal.code, refusal.message)
         for target in started.targets
-        if target.device.uuid not in answered and (refusal := refused.get(target.device.uuid))
+        if (refusal := to_blame.get(target.device.uuid))
     ]
     return Index(lines, troubles, started.cluster, started.seen)
 

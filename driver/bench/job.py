@@ -52,6 +52,7 @@ class Job:
         self._started, self._bench = started, started.bench
         self._fleet, self._ledger, self._writer = fleet, ledger, writer
         self._outcomes = dict(done)
+        self._total = sum(len(started.tasks(target)) for target in started.targets)
         self._inbox: queue.SimpleQueue[Outcome | Update | ClusterLost] = queue.SimpleQueue()
         self._stopped = threading.Event()
         self._deadline = time.monotonic() + 60 * self._bench.deadline_minutes
@@ -61,12 +62,13 @@ class Job:
     def run(self, nodes: list[Node], progress: Progress, stop: Callable[[], bool]) -> None:
         """`stop` ends the job as interrupted. The devices are free within a second or so of its end."""
         targets = {target.device.uuid: target for target in self._started.targets}
-        total = sum(len(self._started.tasks(target)) for target in targets.values())
         state: RunState = "interrupted"
-        self._writer.append(self._started.model_dump(mode="json"), "running", self._details())
+        self._writer.append(
+            self._started.model_dump(mode="json"), "running", self._details(len(self._outcomes))
+        )
         try:
             self._dispatch(nodes)
-            while len(self._outcomes) < total:
+            while len(self._outcomes) < self._total:
                 if stop():
                     return
                 if self._writer.cancel_requested():
@@ -81,9 +83,11 @@ class Job:
                 if isinstance(news, Outcome):
                     if news.refusal:
                         self._fleet.check()  # A lost head is no device's fault.
-                    self._writer.append(outcome_event(news), "running", self._details())
+                    self._writer.append(
+                        outcome_event(news), "running", self._details(len(self._outcomes) + 1)
+                    )
                     self._outcomes[news.task] = news
-                    text = f"[{len(self._outcomes)}/{total}] {describe_outcome(news)}"
+                    text = f"[{len(self._outcomes)}/{self._total}] {describe_outcome(news)}"
                     news = Update("outcome", text, targets[news.task.device_id].label)
                 progress(news)
             state = "done" if any(outcome.report for outcome in self._outcomes.values()) else "failed"
@@ -92,8 +96,8 @@ class Job:
             summary = fold(self._writer.name, state, self._started, self._outcomes).summary
             end_run(self._writer, self._ledger.entries(self._writer.name), state, {"summary": summary})
 
-    def _details(self) -> dict[str, str]:
-        return {"summary": f"{len(self._outcomes)} results so far, on {len(self._started.targets)} devices"}
+    def _details(self, done: int) -> dict[str, str]:
+        return {"summary": f"{done} of {self._total} cases done"}
 
     def _dispatch(self, nodes: list[Node]) -> None:
         present = all_devices(nodes)

@@ -30,7 +30,7 @@ class BenchRequest(Spec):
 
 
 def api_code(code: Code) -> ErrorCode:
-    return "CONFLICT" if code == "DEADLINE" else code
+    return "CONFLICT" if code == "DEADLINE" else "FAILED" if code == "PENDING" else code
 
 
 def known_model(given: str, folder: Path) -> str:

@@ -7,6 +7,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from ...core.errors import FleettuneError, InputError
+from ..metrics import metrics_routes
 from .bench_routes import bench_routes
 from .bench_service import BenchService
 from .errors import ApiError, ErrorBody
@@ -26,8 +27,10 @@ def create_app(bench: BenchService, watch: Watch | None = None, token: str | Non
         redoc_url=None,
     )
     app.add_middleware(Guard, token=token)
-    for routes in (bench_routes(bench), run_routes(bench.ledger, watch), page_routes(bench, watch)):
-        app.include_router(routes)
+    app.include_router(bench_routes(bench))
+    app.include_router(run_routes(bench.ledger, watch))
+    app.include_router(metrics_routes(bench.ledger))
+    app.include_router(page_routes(bench, watch))
     for kind in (ApiError, FleettuneError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _answer_error)
     return app

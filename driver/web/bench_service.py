@@ -124,7 +124,7 @@ class BenchService:
 
 def _ended(status: BenchStatus, result: BenchResult) -> BenchStatus:
     report = result.reports[0] if result.devices == 1 and result.reports else None
-    summary = describe_report(report) if report else result.summary
+    summary = f"{status.model_name}: {describe_report(report) if report else result.summary}"
     status = status.replace(state="done", job=result.name, progress=summary, report=report)
     if result.state in ("cancelled", "interrupted"):
         return _failed(

@@ -93,6 +93,18 @@ def test_stale_vanished_and_failing_devices():
     assert nights.run([50] * 4, days=30).flags() == {}
 
 
+def test_a_model_that_fails_on_one_device_blames_it_and_one_that_runs_nowhere_does_not():
+    crash, small = Refusal(code="FAILED", message="crashed"), {"model_filename": "small.gguf"}
+    both_run_it = [lambda at: measured(l4(0), 70, at, **small), lambda at: measured(l4(1), 70, at, **small)]
+    assert Nights().run([50], both_run_it, refusals=[(l4(1), crash)]).flags() == {"GPU-1": ["failed"]}
+    assert Nights().run([], both_run_it, refusals=[(l4(0), crash), (l4(1), crash)]).flags() == {}
+
+
+def test_a_device_that_has_never_been_free_is_unmeasured():
+    busy = Refusal(code="DEADLINE", message="held by chat")
+    assert Nights().run([50], refusals=[(l4(1), busy)]).flags() == {"GPU-1": ["unmeasured"]}
+
+
 def test_a_run_on_another_cluster_makes_nothing_vanish():
     assert Nights().run([50, 50]).run([50], cluster="laptop").flags() == {}
 

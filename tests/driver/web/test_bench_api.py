@@ -12,6 +12,8 @@ from support import llama_bench
 from support.bench_reports import l4, measured, store_job
 from support.cli import FLEETTUNE
 from support.gguf_files import write_gguf
+from support.live_studies import cluster_view
+from support.ray_cluster import wait_for
 
 pytestmark = pytest.mark.live
 
@@ -73,6 +75,20 @@ def test_refusals_come_at_once_and_start_no_cooldown(api, monkeypatch):
     assert refusal(post()) == (422, "OVER")
     monkeypatch.setenv("FLEETTUNE_LLAMA_BENCH", "/absent/llama-bench")
     assert refusal(post()) == (501, "NOT_SUPPORTED")
+
+
+def test_devices_of_a_cluster_can_be_chosen(make_api):
+    api = make_api(cluster_view(["node1", "node2"], held=[("chat", "node1", 0)]))
+
+    def post(devices):
+        return api.client().post(BENCH, json={"model_name": "good", "devices": devices})
+
+    assert refusal(held := post({"uuids": ["GPU-node1-0"]})) == (409, "CONFLICT")
+    assert "chat (trial-2)" in held.text
+    assert refusal(post({"gpu": "L4"})) == refusal(post("local")) == (400, "BAD_INPUT")
+    assert post({"nodes": ["node1"]}).status_code == 202
+    wait_for(lambda: api.specs)
+    assert (api.specs[0].bench.devices.nodes, api.specs[0].bench.deadline_minutes) == (["node1"], 60)
 
 
 def test_the_ledger_answers_for_earlier_runs_and_the_routes_are_described(api):

@@ -28,9 +28,15 @@ def test_only_this_hosts_programs_and_pages_are_served(api, headers, status):
     assert api.client().get(LIST, headers=headers).status_code == status
 
 
+def test_another_site_cannot_cancel_a_study(api):
+    writer = api.ledger.create("study", "chat")
+    reply = api.client().post("/api/studies/chat/cancel", headers={"Origin": "https://other.example"})
+    assert (reply.status_code, writer.cancel_requested()) == (403, False)
+
+
 def test_a_token_is_needed_on_every_route_once_it_is_set(api):
     client = api.client(TOKEN)
-    for path in (LIST, "/openapi.json"):
+    for path in (LIST, "/openapi.json", "/", "/metrics"):
         assert client.get(path).json()["error"]["code"] == "UNAUTHORIZED"
         assert client.get(path, headers={"Authorization": "Bearer wrong"}).status_code == 401
         assert (
