@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 from .errors import InputError, nearest_name
 from .record import Spec
 from .spec import Study
+from .yaml_text import describe_fault, from_yaml
 
 SpecT = TypeVar("SpecT", bound=Spec)
 
@@ -20,46 +21,6 @@ MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
 MAX_VALUES = 100_000
 PROBLEMS_SHOWN = 10
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a key that is given twice, where PyYAML would keep the last in silence."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"'{key.value}' is given twice", problem_mark=key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# A name such as 2026-12-25 is text: no field is a date.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes any text that some YAML parser could take for another type, as Kubernetes does `y` and `1e3`."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        plain = re.fullmatch(r"(--)?[A-Za-z/][\w./:-]+", data, re.ASCII)
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style=None if plain else '"')
-
-
-_Dumper.add_representer(str, _Dumper.represent_str)
-
-
-def to_yaml(document: Any, *, one_line: bool = False) -> str:
-    options: dict[str, Any] = {"Dumper": _Dumper, "sort_keys": False, "allow_unicode": True, "width": 1 << 30}
-    if one_line:
-        return str(yaml.dump([document], default_flow_style=True, **options)).strip()[1:-1]
-    return str(yaml.dump(document, **options))
 
 
 def read_document(path: str | Path) -> dict[str, Any]:
@@ -71,12 +32,12 @@ def read_document(path: str | Path) -> dict[str, Any]:
         if len(data) > MAX_BYTES:
             raise InputError(f"{path}: larger than {MAX_BYTES >> 20} MiB. Is it a trace, not a study?")
         is_json = path.suffix.lower() == ".json"
-        document = json.loads(data, object_pairs_hook=_unique_keys) if is_json else yaml.load(data, _Loader)
+        document = json.loads(data, object_pairs_hook=_unique_keys) if is_json else from_yaml(data)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: not valid YAML: {error.problem}") from None
+        raise InputError(f"{path}{line}: not valid YAML: {describe_fault(error, data)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise InputError(f"{path}: cannot be read: {error}") from None
     except RecursionError:
@@ -84,6 +45,7 @@ def read_document(path: str | Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise InputError(f"{path}: expected keys and values, such as `name: chat`")
     _check_size(path, document)
+    document.pop("$schema", None)  # for editors
     return document
 
 
@@ -111,7 +73,9 @@ def _check_size(path: Path, document: Any) -> None:
 
 def parse_spec(document: dict[str, Any], model: type[SpecT], source: str) -> SpecT:
     # A section that is left empty means its defaults.
-    filled = {key: value for key, value in document.items() if value is not None}
+    filled = {
+        key: _less_empty_sections(model, key, value) for key, value in document.items() if value is not None
+    }
     try:
         return model.model_validate(filled)
     except ValidationError as error:
@@ -122,6 +86,17 @@ def parse_spec(document: dict[str, Any], model: type[SpecT], source: str) -> Spe
             f"{source}: {field}{': ' if field else ''}{text}" for field, text in reversed(problems.items())
         ]
         raise InputError("\n".join(lines[:PROBLEMS_SHOWN])) from None
+
+
+def _less_empty_sections(model: type[BaseModel], key: str, section: Any) -> Any:
+    """Such as an `engine.config` whose every line is commented out."""
+    inner = next(_models_in(field.annotation), None) if (field := model.model_fields.get(key)) else None
+    if inner is None or not isinstance(section, dict):
+        return section
+    may_be_empty = [
+        name for name, each in inner.model_fields.items() if isinstance(each.default, dict | list | Spec)
+    ]
+    return {name: value for name, value in section.items() if value is not None or name not in may_be_empty}
 
 
 def load_spec(path: str | Path, model: type[SpecT]) -> SpecT:
@@ -185,7 +160,12 @@ def _problem(model: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
     if kind == "value_error":
         return field, str(detail["ctx"]["error"])
     if kind == "bool_type" and detail["loc"][-1] == "bool":
-        return field, "must be a number, a text, true or false"
+        as_json = " Put JSON in single quotes." * isinstance(given, dict | list)
+        return field, f"must be a number, a text, true or false{f'.{as_json}' if as_json else ''}"
+    if kind == "string_type" and isinstance(given, bool):
+        return field, "must be a text. Quote words such as true, on and no"
+    if kind == "list_type":
+        return field, "must be a list: put it in [square brackets]"
     if kind == "model_type":
         return field, "must be a section of keys and values"
     # Text that fails a pattern may be a key or a password in the wrong place.

@@ -29,11 +29,16 @@ class _AsFilesAreRead(GenerateJsonSchema):
 def json_schema(kind: Kind = "study") -> dict[str, Any]:
     model = Study if kind == "study" else BenchFile
     schema = model.model_json_schema(schema_generator=_AsFilesAreRead)
+    for section in schema["$defs"].values():
+        for field in section["properties"].values():
+            if field.get("default") in ({}, []) and "type" in field:
+                field["type"] = [field["type"], "null"]
     if kind == "bench":
         _also_admit(schema["$defs"]["Bench"]["properties"]["devices"], {"enum": ["all", "local", None]})
     for name, section in schema["properties"].items():
         if "$ref" in section and name not in schema["required"]:
             _also_admit(section, {"type": "null"})
+    schema["properties"]["$schema"] = {"type": "string"}
     return {"$schema": _AsFilesAreRead.schema_dialect, **schema, "title": f"A fleettune {kind} file"}
 
 

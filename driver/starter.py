@@ -18,10 +18,11 @@ from ..core.gguf_header import read_header
 from ..core.record import Record
 from ..core.sim.facts import model_shape, simulated_facts
 from ..core.spec import Budget, Study
-from ..core.specfile import default_name, parse_spec, to_yaml, with_absolute_paths
+from ..core.specfile import default_name, parse_spec, with_absolute_paths
 from ..core.traces.profile import Profile
 from ..core.traces.spec import WorkloadSpec
 from ..core.traces.workload import load_workload
+from ..core.yaml_text import to_yaml
 from ..workers.inventory import local_node
 from .fleet import open_fleet
 from .output import write_output

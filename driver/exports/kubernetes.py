@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from ...core.errors import InputError
-from ...core.specfile import to_yaml
+from ...core.yaml_text import to_yaml
 from ..study.wording import comments
 from .winner import USUAL_PORT, Options, Winner
 

@@ -7,7 +7,7 @@ from typing import Any
 from ...core.engines.description import count
 from ...core.errors import InputError
 from ...core.record import Config
-from ...core.specfile import to_yaml
+from ...core.yaml_text import to_yaml
 from ..study.wording import comments
 from .command import needed_variables
 from .winner import Options, Winner

@@ -1,7 +1,7 @@
 """The winner as a file for `vllm serve --config`."""
 
 from ...core.record import Config
-from ...core.specfile import to_yaml
+from ...core.yaml_text import to_yaml
 from ..study.wording import comments
 from .command import needed_variables, with_env
 from .winner import Options, Winner

@@ -4,7 +4,7 @@ import shlex
 from pathlib import PurePath
 
 from ...core.probe import Percentiles
-from ...core.specfile import to_yaml
+from ...core.yaml_text import to_yaml
 from ..study.wording import describe_time, figure
 from . import study_answer, study_charts, study_trials
 from .document import Block, Bullets, Cell, Charts, Code, Details, Document, Facts, Section, Text, state_badge

@@ -30,6 +30,10 @@ def progress_lines(state: StudyState, event: ev.Event) -> list[str]:
                 f"Engine: {engine} on {event.facts.device.name}",
                 *event.notes,
             ]
+        case ev.StudyWaiting():
+            return [f"Waiting: {event.reason}"]
+        case ev.StudyNoted():
+            return [event.note]
         case ev.StudyResumed():
             finished = sum(trial.state != "interrupted" for trial in state.trials)
             return [f"Resuming after {finished} finished trials."]

@@ -186,7 +186,11 @@ def summary_details(state: StudyState) -> dict[str, Any]:
 
 
 def _waiting_for(state: StudyState) -> list[str]:
-    return [each.waiting_for for each in state.open.values() if each.phase == "waiting" and each.waiting_for]
+    reasons = [
+        state.waiting_for,
+        *(each.waiting_for for each in state.open.values() if each.phase == "waiting"),
+    ]
+    return list(filter(None, reasons))
 
 
 _LOWER_BOUNDS: dict[str | None, str] = {

@@ -119,3 +119,34 @@ def test_any_document_is_a_study_that_round_trips_or_a_message(changes):
         assert str(error).startswith("s.yaml: ")
     else:
         assert Study.model_validate_json(study.model_dump_json()) == study
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("budget: {trials: 010}", "starts with 0"),
+        ("budget: {gpu_minutes: 1,000}", "no comma"),
+        ("budget: {gpu_minutes: 1:30}", "valid number"),
+        ("hardware: {gpu: \u201cH100\u201d}", "curly quotes"),
+        ("budget:\n\xa0\xa0trials: 3", "non-breaking space"),
+        ("budget:\n\ttrials: 3", "not tabs"),
+        ('name: "C:\\Users"', "single quotes"),
+        ("hardware: {gpu: no}", "Quote words"),
+    ],
+)
+def test_what_yaml_would_misread_is_refused_with_its_cause(tmp_path, line, cause):
+    path = written(tmp_path)
+    path.write_text(path.read_text() + line, "utf-8")
+    assert cause in refusal(path)
+
+
+def test_a_version_keeps_its_digits_and_an_emptied_section_is_its_default(tmp_path):
+    rest = yaml.safe_dump({key: value for key, value in LEAST.items() if key != "engine"} | {"$schema": "s"})
+    engine = "engine:\n  kind: vllm\n  revision: 1.10\n  config: {share: 0.90}\n  tune:\n"
+    read = load_study(written(tmp_path, rest + engine)).engine
+    assert (read.revision, read.tune, repr(read.config), type(read.config["share"])) == (
+        "1.10",
+        {},
+        "{'share': 0.9}",
+        float,
+    )

@@ -1,0 +1,120 @@
+"""The commands, on the embedded Redis and real engines."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from fleettune.cluster.ledger.connect import open_ledger
+from fleettune.core.slo import Slo
+from fleettune.core.spec import Study
+from fleettune.core.traces.spec import WorkloadSpec
+from fleettune.driver.exports.api import export
+from fleettune.driver.probe import probe_server
+from fleettune.workers.engines.endpoint import Endpoint, free_port
+from fleettune.workers.engines.launchers import LAUNCHERS
+from fleettune.workers.engines.prepare import prepare
+from fleettune.workers.gguf_build import DEMO_MODEL
+from support.cli import cli_json, run_cli
+from support.recorded import record
+from support.redis_server import wait_until
+from support.sessions import TRAFFIC, own_node
+from support.studies import slots_document, study_document, write_study
+
+pytestmark = pytest.mark.live
+
+
+def recorded_on_this_host(ledger, engine, winner):
+    """The program, its flags and the model are real. Only the search is played on a stand-in."""
+    sections = {"model": DEMO_MODEL, "engine": engine, "hardware": {"gpu": "cpu"}}
+    sections["workload"] = {"trace": TRAFFIC.replace(duration_s=400, request_rate=4).model_dump()}
+    node = own_node()
+    facts = prepare(Study.model_validate(study_document(**sections)), node, node.devices[0])
+    record(
+        ledger,
+        [winner],
+        lambda config, _: 30 if winner.items() <= config.items() else 10,
+        dict(facts),
+        **sections,
+    )
+
+
+def probed_while_running(command, port, model, folder, path, env=()):
+    """A probe of the server that a shell command starts, and what it answers at `path`."""
+    endpoint = Endpoint(port, None)
+    with (folder / "log").open("w") as log:
+        options = {"stdout": log, "stderr": log, "env": os.environ | dict(env), "start_new_session": True}
+        with subprocess.Popen(["sh", "-c", command], cwd=folder, **options) as server:
+            try:
+                wait_until(lambda: server.poll() is not None or endpoint.get("/health") is not None, 280)
+                assert server.poll() is None, (folder / "log").read_text()
+                probe = probe_server(WorkloadSpec(trace=TRAFFIC), f"127.0.0.1:{port}", model, Slo())
+                return probe, endpoint.get(path)
+            finally:
+                if server.poll() is None:
+                    os.killpg(server.pid, signal.SIGTERM)
+
+
+def test_an_exported_command_starts_llama_server_with_the_winners_flags(ledger, tmp_path):
+    recorded_on_this_host(ledger, {"kind": "llama-server", "config": {"ctx-size": 1024}}, {"parallel": 3})
+    port = free_port()
+    probe, properties = probed_while_running(
+        export("chat", port=port).text, port, DEMO_MODEL, tmp_path, "/props"
+    )
+    assert (probe.requests, probe.failed) == (4, 0)
+    assert json.loads(properties)["total_slots"] == 3
+
+
+@pytest.mark.optin
+@pytest.mark.timeout(900)
+def test_an_exported_config_file_starts_vllm_with_the_winners_flags(ledger, tmp_path):
+    if not (program := os.environ.get("FLEETTUNE_TEST_VLLM")):
+        pytest.skip("FLEETTUNE_TEST_VLLM names no CPU build of vLLM")
+    config = {"enforce-eager": True, "dtype": "float32", "max-model-len": 512, "block-size": 32}
+    config |= {"kv-cache-memory-bytes": "48M", "max-num-seqs": 8}
+    recorded_on_this_host(
+        ledger, {"kind": "vllm", "program": program, "config": config}, {"enable-prefix-caching": False}
+    )
+    port = free_port()
+    (tmp_path / "winner.yaml").write_text(export("chat", "vllm", host="127.0.0.1", port=port).text)
+    command, env = f"{program} serve --config winner.yaml", LAUNCHERS["vllm"].env
+    probe, metrics = probed_while_running(command, port, DEMO_MODEL, tmp_path, "/metrics", env)
+    assert (probe.requests, probe.failed) == (4, 0)
+    assert 'enable_prefix_caching="False"' in metrics
+
+
+def test_report_export_and_compare_from_the_command_line(tmp_path):
+    with open_ledger(None) as store:
+        record(store)
+        files = ["--markdown", tmp_path / "r.md", "--csv", tmp_path / "r.csv"]
+        found = cli_json("report", "chat", *files, "--ttft-ms", 800, "--target-rate", 100)
+        assert (found["best"]["id"], found["rescored"]["best"], found["capacity"]["gpus"]) == (2, 2, 7)
+        assert found["conclusion"] in (tmp_path / "r.md").read_text("utf-8")
+        assert "cannot be told from" in run_cli("compare", "chat", "chat").stdout
+        assert run_cli("export", "chat", "-f", "vllm").stdout.endswith("max-num-seqs: 80\n")
+        refused = run_cli("report", "chat", "--csv", tmp_path / "no" / "r.csv")
+        assert (refused.returncode, "Cannot write" in refused.stderr) == (2, True)
+
+
+@pytest.mark.optin
+@pytest.mark.timeout(900)
+def test_verify_finds_that_a_real_server_has_become_slower(tmp_path):
+    document = slots_document(budget={"trials": 1}, search={"confirm_rounds": 3, "tolerance": 0.2})
+    python, script, *address = document["engine"]["argv"]
+    wrapper = tmp_path / "server"
+    document["engine"] |= {"argv": [str(wrapper), *address], "config": {"slots": 4}}
+
+    def install(service_s):
+        wrapper.write_text(f'#!/bin/sh\nexec "{python}" "{script}" --service-s {service_s} "$@"\n')
+        wrapper.chmod(0o755)
+
+    install(0.15)
+    assert cli_json("tune", write_study(tmp_path, document))["confirmed"]
+    assert cli_json("verify", "slots")["verdict"] != "regressed"
+    install(0.5)
+    ran = run_cli("verify", "slots", "--json")
+    print(json.loads(ran.stdout)["conclusion"], file=sys.stderr)
+    assert (ran.returncode, json.loads(ran.stdout)["verdict"]) == (1, "regressed")
