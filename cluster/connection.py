@@ -77,6 +77,9 @@ def connect(address: str, private_env: Mapping[str, str]) -> Iterator[None]:
 
         # Even with log_to_driver off, Ray prints the deaths of workers and nodes on stdout.
         ray._private.worker._worker_logs_enabled = False
+        # A thread that calls Ray just after the shutdown below would start a default Ray, open to the network.
+        # This is RAY_ENABLE_AUTO_CONNECT=0, which Ray reads only when it is imported.
+        vars(import_module("ray._private.auto_init_hook"))["enable_auto_connect"] = False
         on_sigterm = signal.getsignal(signal.SIGTERM)
         try:
             try:

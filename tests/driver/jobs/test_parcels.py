@@ -85,11 +85,15 @@ def test_other_kinds_of_token_are_no_secret(tmp_path):
 def test_every_faulty_file_is_named_before_the_cluster_is_contacted(tmp_path):
     files = [
         write_study(tmp_path, study_document()),
-        write_study(tmp_path, study_document(name="typo", engine={"config": {"max-num-seq": 8}})),
+        write_study(
+            tmp_path, study_document(name="illegal", engine={"config": {"tensor-parallel-size": 64}})
+        ),
         write(tmp_path / "bench.yaml", "bench: {model: demo}"),
         tmp_path / "absent.yaml",
     ]
-    with pytest.raises(InputError, match=r"(?s)typo\.yaml.*bench\.yaml.*absent\.yaml.*Nothing was submitted"):
+    with pytest.raises(
+        InputError, match=r"(?s)illegal\.yaml.*bench\.yaml.*absent\.yaml.*Nothing was submitted"
+    ):
         submit(files, ray=NOBODY)
     with pytest.raises(InputError, match="Jobs address"):
         submit(files, ray="127.0.0.1:6379")

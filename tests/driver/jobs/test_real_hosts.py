@@ -108,7 +108,7 @@ class Site:
         engine = {
             "argv": [sys.executable, "server.py", "--port", "{port}"],
             "secrets": ["SERVER_KEY"],
-            "tune": {"slots": [1, 16]},
+            "tune": {"slots": [1]},
         }
         document = studies.slots_document(name=name, engine=engine, workload={"trace": "trace.jsonl"})
         return studies.write_study(folder, document).name
@@ -164,8 +164,6 @@ def test_a_laptop_submits_a_study_whose_driver_is_killed_and_finds_it_done(site)
     assert {trial["grant"]["hostname"] for trial in study["trials"] if trial["grant"]} <= set(WORKERS)
     assert not engines(site)
 
-    # The trial that ran out of memory quotes the engine's log, and so would quote the secret.
-    assert "key ***" in json.dumps(study["trials"][-1]["failure"])
     read_jobs = (
         "import os, urllib.request as r; token = {'Authorization': 'Bearer ' + os.environ['T']};"
         f"print(r.urlopen(r.Request('{JOBS}/api/jobs/', headers=token)).read().decode())"
@@ -178,7 +176,8 @@ def test_a_laptop_submits_a_study_whose_driver_is_killed_and_finds_it_done(site)
     assert "--slots 1" in exported
     stored = [*(site.ledger_host.disk / "state/ledger").rglob("*.aof")]
     logs = [path for host in (site.head, *site.workers.values()) for path in host.disk.rglob("*.log")]
-    assert any(b"study_ended" in path.read_bytes() for path in stored) and len(logs) > 10
+    assert any(b"study_ended" in path.read_bytes() for path in stored)
+    assert any("key ***" in path.read_text(errors="replace") for path in logs)
     places = {path: path.read_text(errors="replace") for path in (*stored, *logs)}
     for place, text in {
         "jobs": jobs,

@@ -1,0 +1,88 @@
+"""How long the real `list` and `status` commands take on a ledger of 1,000 studies, beside a ledger of one.
+
+One simulated study is run and then copied, with all its events and per-request rows.
+
+Run: python benchmarks/list_and_status.py [STUDIES]
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from fleettune.cluster.ledger.connect import open_redis
+from fleettune.cluster.ledger.link import INDEX_KEY, run_keys
+from fleettune.cluster.ledger.prune import delete_runs
+from fleettune.core.spec import Study
+from fleettune.driver.tuning import tune
+
+STUDY = {
+    "name": "chat",
+    "model": "Llama-3.1-8B",
+    "engine": {"kind": "simulated"},
+    "hardware": {"gpu": "H100", "max_gpus": 4},
+    "workload": {"trace": {"request_rate": 4, "duration_s": 400}, "window": {"duration_s": 40}},
+    "slo": {"ttft_ms": 500, "tpot_ms": 20},
+    "search": {"use_model": False},
+}
+COMMANDS = [["list"], ["list", "--json"], ["status", "chat"], ["status", "chat", "--json"]]
+FLEETTUNE = ["-m", "fleettune.driver.cli"]
+
+
+def median_s(command, repeats=5):
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, *FLEETTUNE, *command], check=True, capture_output=True)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def imports_ray(command):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *FLEETTUNE, *command], capture_output=True, text=True
+    )
+    return any(line.rpartition("|")[2].strip() == "ray" for line in done.stderr.splitlines())
+
+
+def copy_study(client, name):
+    for source, copy in zip(run_keys("chat"), run_keys(name), strict=True):
+        client.copy(source, copy)
+    client.zadd(INDEX_KEY, {name: time.time()})
+
+
+def main(studies):
+    with open_redis(None) as ledger:
+        trials = len(tune(Study.model_validate(STUDY)).trials)
+        alone = [median_s(command) for command in COMMANDS]
+        for number in range(studies):
+            ledger.read(lambda client, number=number: copy_study(client, f"copy-{number}"))
+        delete_runs(
+            ledger, ["copy-0"]
+        )  # This rewrites the file, which then holds the data and not the copying.
+        megabytes = ledger.read(lambda client: client.info("memory"))["used_memory"] / 1e6
+        events = len(ledger.entries("chat"))
+        print(
+            f"{len(ledger.names())} studies of {trials} trials and {events} events: {megabytes:.0f} MB in Redis"
+        )
+        for command, alone_s in zip(COMMANDS, alone, strict=True):
+            full_s = median_s(command)
+            ray = "IMPORTS RAY" if imports_ray(command) else "no Ray import"
+            print(
+                f"{' '.join(command):<20} {full_s:.2f} s, {full_s / alone_s:.2f}× a ledger of one study; {ray}"
+            )
+    for command in COMMANDS[::2]:
+        print(
+            f"{' '.join(command):<20} {median_s(command):.2f} s when it must first start the embedded server"
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["FLEETTUNE_HOME"] = str(Path(scratch, "home"))
+        for variable in ("FLEETTUNE_LEDGER", "RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+            os.environ.pop(variable, None)
+        main(int(sys.argv[1]) if sys.argv[1:] else 1000)
