@@ -47,8 +47,8 @@ def fleet_document(report: FleetReport) -> Document:
         sections=[
             Section("Answer", _answer(report), is_summary=True),
             Section("Not measured", _skipped(job) if job else [], is_summary=True),
-            Section("Against peers", _peer_chart(health)),
             Section("Devices", device_tables(health)),
+            Section("Against peers", _peer_chart(health)),
             Section("Warnings", _warnings(job) if job else []),
             Section("To repeat it", _to_repeat(job) if job else []),
         ],
@@ -62,17 +62,19 @@ def _answer(report: FleetReport) -> list[Block]:
             Headline("No device has been measured."),
             Text("Try `fleettune bench run MODEL --all`.", "quiet"),
         ]
-    compared = {group.series for group in health.groups if group.comparisons}
-    alone = sum(not compared & {each.series for each in device.results} for device in health.devices)
+    alone = len(_without_peers(health))
     total = counted(len(health.devices), "device")
     verdict = f"{health.off} of {total} {'is' if health.off == 1 else 'are'} off."
+    if not health.off:
+        verdict = f"Nothing was found off in {total}{', with no peers to compare' * (alone == len(health.devices))}."
     figures = {
         "Devices off": Cell(f"{health.off:,}", "bad" if health.off else "plain"),
         "Devices with no peer": Cell(f"{alone:,}", note="the same card, model, build and flags"),
         "Kinds of card": Cell(str(len({device.name for device in health.devices}))),
     }
     if job:
-        partial = job.devices_measured < job.devices
+        partial = job.devices - job.devices_measured
+        verdict += f" {partial:,} {'was' if partial == 1 else 'were'} not measured in full." * bool(partial)
         figures["Measured in full"] = Cell(
             f"{job.devices_measured:,} of {job.devices:,}", "warn" if partial else "plain"
         )
@@ -82,7 +84,14 @@ def _answer(report: FleetReport) -> list[Block]:
         for each in device.findings
     ]
     table = [Table(["Device", "Card", "Finding", "Evidence"], findings)] if findings else []
-    return [Headline(verdict if health.off else f"Nothing is off among {total}."), Figures(figures), *table]
+    return [Headline(verdict), Figures(figures), *table]
+
+
+def _without_peers(health: FleetHealth) -> set[str]:
+    compared = {group.series for group in health.groups if group.comparisons}
+    return {
+        each.device_id for each in health.devices if not compared & {result.series for result in each.results}
+    }
 
 
 def _device(device: DeviceHealth) -> Cell:
@@ -114,7 +123,7 @@ def _result_cell(result: Result | None, group: PeerGroup | None) -> Cell | None:
 
 def device_tables(health: FleetHealth) -> list[Block]:
     """One table for each card. A column holds only figures that may be compared."""
-    groups = {group.series: group for group in health.groups}
+    groups, alone = {group.series: group for group in health.groups}, _without_peers(health)
     by_card: defaultdict[str, list[DeviceHealth]] = defaultdict(list)
     for device in health.devices:
         by_card[device.name].append(device)
@@ -131,7 +140,10 @@ def device_tables(health: FleetHealth) -> list[Block]:
         rows: Rows = []
         for device in devices:
             own = {result.series: result for result in device.results}
-            state = Cell(_flags(device.flags) or "ok", "bad" if device.off else "quiet")
+            state = Cell(
+                _flags(device.flags) or ("no peer" if device.device_id in alone else "ok"),
+                "bad" if device.off else "quiet",
+            )
             rows.append([_device(device), state, *(_result_cell(own.get(s), groups.get(s)) for s in columns)])
         tables.append(
             Table(["Device", "State", *headers], rows, f"{card}: {counted(len(devices), 'device')}")
@@ -182,7 +194,8 @@ def _skipped(job: BenchResult) -> list[Block]:
     for each in job.skipped:
         cases[each.device, each.refusal.code, each.refusal.message].append(each.task.label)
     rows: Rows = [
-        [device, ", ".join(labels), Cell(code, "warn"), why] for (device, code, why), labels in cases.items()
+        [device, ", ".join(labels), Cell(code, "quiet" if code == "PENDING" else "warn"), why]
+        for (device, code, why), labels in cases.items()
     ]
     unread: list[Block] = [Text(f"Not counted: {failure}", "warn") for failure in job.left_out]
     return [Table(["Device", "Cases", "Code", "Reason"], rows), *unread] if rows else unread

@@ -1,5 +1,7 @@
 """What a study tried: each trial, its probes, the failures, and what the LLM said."""
 
+from ...core.confirmation import Turn
+from ...core.engines.facts import Failure
 from ...core.probe import Percentiles, Probe
 from ...core.trial import Trial
 from ..study.wording import counted, describe_config, describe_score, figure
@@ -8,6 +10,7 @@ from .study_report import StudyReport, charted
 
 MOST_ROWS = 1000
 MOST_DETAILS = 40
+_OPEN_FAILURES = 4
 _VERDICT_TONES: dict[str, Tone] = {"feasible": "good", "infeasible": "bad"}
 
 
@@ -65,23 +68,29 @@ def trial_table(report: StudyReport) -> Section:
     return Section("Trials", blocks + _left_out(len(report.trials), MOST_ROWS, "trials"))
 
 
-def _name(report: StudyReport, run: Trial) -> str:
-    number = getattr(run, "round", None)
-    return f"Trial {run.parent}, round {number}" if number else f"Trial {run.id}"
+def _name(run: Trial) -> str:
+    return f"Trial {run.parent}, round {run.round}" if isinstance(run, Turn) else f"Trial {run.id}"
 
 
 def failures(report: StudyReport) -> Section:
-    failed = [(run, run.failure) for run in (*report.trials, *report.turns) if run.failure]
-    blocks: list[Block] = []
-    for run, failure in failed[:MOST_DETAILS]:
-        what = f"{_name(report, run)} ({describe_config(run.config)}) failed in its {failure.phase}"
-        blocks.append(Text(f"{what} ({failure.kind}): {failure.message}", "bad"))
-        if failure.log_lines:
-            blocks.append(Code("\n".join(failure.log_lines)))
-        if failure.log_path:
-            host = f" on {run.grant.hostname}" if run.grant else ""
-            blocks.append(Text(f"The whole log{host}: {failure.log_path}", "quiet"))
+    failed = [_failure(run, run.failure) for run in (*report.trials, *report.turns) if run.failure]
+    blocks = [block for each in failed[:_OPEN_FAILURES] for block in each]
+    if folded := failed[_OPEN_FAILURES:MOST_DETAILS]:
+        blocks.append(
+            Details("more-failures", f"{len(folded)} more", [block for each in folded for block in each])
+        )
     return Section("Failures", blocks + _left_out(len(failed), MOST_DETAILS, "failures"))
+
+
+def _failure(run: Trial, failure: Failure) -> list[Block]:
+    what = f"{_name(run)} ({describe_config(run.config)}) failed in its {failure.phase}"
+    blocks: list[Block] = [Text(f"{what} ({failure.kind}): {failure.message}", "bad")]
+    if failure.log_lines:
+        blocks.append(Code("\n".join(failure.log_lines)))
+    if failure.log_path:
+        host = f" on {run.grant.hostname}" if run.grant else ""
+        blocks.append(Text(f"The whole log{host}: {failure.log_path}", "quiet"))
+    return blocks
 
 
 def _latency(figures: Percentiles | None) -> str | None:
@@ -108,7 +117,7 @@ def probe_details(report: StudyReport) -> Section:
     for run in (*_foremost(report, MOST_DETAILS), *report.turns):
         if not run.probes:
             continue
-        engine, grant, name = run.engine, run.grant, _name(report, run)
+        engine, grant, name = run.engine, run.grant, _name(run)
         facts = {
             "Config": describe_config(run.config),
             "Chosen by the engine": describe_config(engine.effective)
@@ -124,7 +133,7 @@ def probe_details(report: StudyReport) -> Section:
         }
         table = Table(headers, [_probe_row(probe, run.gpus) for probe in run.probes])
         summary = f"{name}: {describe_score(run)}, from {counted(len(run.probes), 'probe')}"
-        kind = "turn" if hasattr(run, "round") else "trial"
+        kind = "turn" if isinstance(run, Turn) else "trial"
         blocks.append(Details(f"{kind}-{run.id}", summary, [Facts(facts), table]))
     return Section("Probes", blocks + _left_out(len(report.trials), MOST_DETAILS, "trials' probes"))
 

@@ -17,6 +17,8 @@ from .secrets import hide, recorded_secrets
 from .state import StudyState, fold
 from .wording import describe_gain
 
+_ERROR_SHOWN = 300
+
 
 class StudyResult(Record):
     name: str
@@ -164,7 +166,9 @@ def summary_details(state: StudyState) -> dict[str, Any]:
     """What `list` shows of a study without reading its events."""
     study, best = state.queued.study, _best(state)
     confirmation = state.ended.confirmation if state.ended else None
-    launches = state.open.items()
+    launches, error = state.open.items(), state.ended.error if state.ended else None
+    gain = confirmation.gain if confirmation and confirmation.outcome == "better" else None
+    is_virtual = study.engine.kind == "simulated" and study.engine.simulated.clock == "virtual"
     confirmed_rate = confirmation.recommended.request_rate_per_gpu if confirmation else None
     return {
         "model": study.model,
@@ -180,9 +184,28 @@ def summary_details(state: StudyState) -> dict[str, Any]:
         "stop_reason": state.stop.reason if state.stop else None,
         "waiting_for": _waiting_for(state),
         "resumes": state.resumes,
+        "error": hide(error, recorded_secrets(study.engine))[:_ERROR_SHOWN] if error else None,
+        "gain": gain.model_dump() if gain else None,
+        "budget_trials": study.budget.trials,
+        "budget_gpu_minutes": study.budget.gpu_minutes,
+        "holding": [] if is_virtual else _holding(state),
         "gpus_held": sum(state.runs[name].gpus for name, each in launches if each.granted_at_s is not None),
         "gpus_wanted": sum(state.runs[name].gpus for name, each in launches if each.phase == "waiting"),
     }
+
+
+def _holding(state: StudyState) -> list[dict[str, Any]]:
+    shown = {"uuid", "name", "index", "is_gpu", "logical"}
+    return [
+        {
+            "purpose": name,
+            "phase": launch.phase,
+            "hostname": grant.hostname,
+            "devices": [device.model_dump(include=shown) for device in grant.devices],
+        }
+        for name, launch in state.open.items()
+        if (grant := state.runs[name].grant)
+    ]
 
 
 def _waiting_for(state: StudyState) -> list[str]:

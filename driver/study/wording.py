@@ -25,6 +25,7 @@ def comments(lines: list[str]) -> str:
 
 def figure(value: float) -> str:
     """Three significant digits, and no exponent for a large number."""
+    value = float(f"{value:.12g}")  # or the mean of equal rounds can be rounded the other way
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:#.3g}".rstrip(".") if value else "0"
 
 

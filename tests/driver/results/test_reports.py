@@ -216,7 +216,7 @@ def test_csv_holds_the_figures_and_no_formula(ledger):
 def test_the_fleet_page_groups_by_card_and_marks_the_outlier(ledger, visit):
     fleet(ledger)
     page = visit(report("nightly"), "fleet")
-    assert page.locator(".headline").inner_text() == "1 of 9 devices is off."
+    assert page.locator(".headline").inner_text() == "1 of 9 devices is off. 1 was not measured in full."
     assert "its driver is 550" in page.locator("#answer").inner_text()
     assert page.locator("#devices h3").all_inner_texts() == ["NVIDIA L4: 8 devices", "NVIDIA A10G: 1 device"]
     (outlier,) = page.locator("#devices tr:has(td.bad)").all_inner_texts()
@@ -227,6 +227,7 @@ def test_the_fleet_page_groups_by_card_and_marks_the_outlier(ledger, visit):
 def test_the_whole_fleet_has_a_report_even_when_it_is_empty(ledger):
     assert "No device has been measured" in render(report(), "html")
     fleet(ledger)
+    assert "<script>" not in render(report(), "html")
     rows = rows_of(render(report(), "csv"))
     assert [float(row["tg128_mean"]) for row in rows if "slow" in row["flags"]] == [
         pytest.approx(30, rel=0.01)
