@@ -35,10 +35,10 @@ def listing(runs: list[RunSummary], search: str, state: RunState | None, page: i
     found = [run for run in runs if all(word in text(run) for word in search.casefold().split())]
     counts = Counter(run.state for run in found)
     live = [run.details for run in found if run.state in _LIVE]
-    # Not by the last update, or rows would jump under the pointer.
+    # Live runs are not in the order of their last event, or rows would jump under the pointer.
     shown = sorted(
         (run for run in found if state in (None, run.state)),
-        key=lambda run: (run.state not in _LIVE, -run.created_at),
+        key=lambda run: (0, -run.created_at) if run.state in _LIVE else (1, -run.updated_at),
     )
     pages = max(math.ceil(len(shown) / PAGE_ROWS), 1)
     page = min(page, pages)
@@ -51,6 +51,12 @@ def listing(runs: list[RunSummary], search: str, state: RunState | None, page: i
         gpus_held=sum(each.get("gpus_held", 0) for each in live),
         gpus_wanted=sum(each.get("gpus_wanted", 0) for each in live),
     )
+
+
+def subject(run: RunSummary) -> str:
+    model, engine, device = (run.details.get(key) or "" for key in _SEARCHED)
+    parts = (model.rstrip("/").rpartition("/")[2], engine, device.removeprefix("NVIDIA "))
+    return " · ".join(filter(None, parts))
 
 
 def activity(run: RunSummary) -> Cell:

@@ -30,6 +30,7 @@ from .holders import Watch, read_holders
 from .run_routes import CAN_BE_CANCELLED, PREFIXES, find_run, read_report
 
 _KEPT_REPORTS = 32
+_MOST_NAMED = 12
 _FLEET_AGES_S = 600
 """Devices go stale with no new event, so the fleet's report is made again this often."""
 
@@ -105,8 +106,9 @@ def page_routes(bench: BenchService, watch: Watch | None) -> APIRouter:
     def devices(request: Request) -> Response:
         holders = read_holders(ledger, watch)
         held = Counter(slot.owner for slot in holders.slots if slot.owner)
+        most_held = [(owner, count) for owner, count in held.most_common(_MOST_NAMED) if count > 1]
         known = {run.name for run in ledger.summaries()}
-        return _page(request, "devices.html", holders=holders, held=held.most_common(), known=known)
+        return _page(request, "devices.html", holders=holders, most_held=most_held, known=known)
 
     @router.get("/fleet")
     def fleet(request: Request) -> Response:

@@ -112,7 +112,7 @@ def test_forty_live_studies_can_be_searched_and_one_cancelled(make_api, visit):
     assert "recorded nothing" in look(tab, "/runs/never-started-0", "study-blank")
 
     tab.page.goto("/")
-    tab.page.get_by_role("searchbox").fill("qwen LARGE-3")
+    tab.page.get_by_role("searchbox").fill("qwen3 LARGE-3")
     tab.page.locator("#state-all", has_text="all 1").filter(has_not_text="113").wait_for()
     for answer in ("dismiss", "accept"):
         assert not live["large-3"].writer.cancel_requested()
