@@ -52,7 +52,14 @@ def resume_bench(
             return resume_job(name, fleet, store, ray, progress)
 
 
-def resume_job(name: str, fleet: "Fleet", ledger: Ledger, ray: str | None, progress: Progress) -> BenchResult:
+def resume_job(
+    name: str,
+    fleet: "Fleet",
+    ledger: Ledger,
+    ray: str | None,
+    progress: Progress,
+    stop: Callable[[], bool] = lambda: False,
+) -> BenchResult:
     started, _ = read_job(ledger, name)
     if started is None:
         raise InputError(f"'{name}' has nothing to resume. Run its command again.")
@@ -65,7 +72,7 @@ def resume_job(name: str, fleet: "Fleet", ledger: Ledger, ray: str | None, progr
         # Read again, now that the last driver can add no more.
         done = {task: outcome for task, outcome in read_job(ledger, name)[1].items() if outcome.report}
         started = started.replace(cluster=_cluster_name(ray), seen=list(seen))
-        return run_job(started, done, fleet, ledger, writer, progress)
+        return run_job(started, done, fleet, ledger, writer, progress, stop)
 
 
 def plan_job(bench: Bench, fleet: "Fleet", ray: str | None) -> Started:
