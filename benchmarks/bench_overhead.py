@@ -1,8 +1,8 @@
 """What a bench job adds to a bare llama-bench run, on a Ray cluster that is already up.
 
-The real llama-bench runs the demo model on the CPU. Its timed samples are taken out of both sides, since they
-vary by more than the overhead. Eight logical GPUs then run a scripted llama-bench that takes no time. Each is
-measured from a driver that has joined the cluster, and from a new `fleettune bench run` command.
+The real llama-bench runs a tiny model on the CPU, since a real model's time varies by more than the overhead.
+Eight logical GPUs then run a scripted llama-bench. Each is measured from a driver that has joined the cluster,
+and from a new `fleettune bench run` command, which also starts Python, joins Ray and starts its workers.
 """
 
 import argparse
@@ -14,66 +14,53 @@ import sys
 import tempfile
 import time
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from fleettune.cluster.ledger.connect import open_ledger
-from fleettune.core.bench.output import read_output
-from fleettune.core.bench.report import Report
 from fleettune.core.bench.spec import Bench, Case
+from fleettune.core.programs import find_program
 from fleettune.driver.bench.running import plan_job, run_job
 from fleettune.driver.fleet import open_fleet
 from fleettune.workers.bench.build import find_build
-from fleettune.workers.gguf_build import demo_model
 from fleettune.workers.inventory import usable_cpus
 from support import llama_bench
 from support.cli import cli_json
+from support.gguf_files import write_runnable_gguf
 from support.ray_cluster import RayCluster
 
 LOGICAL_GPUS = 8
 
 
-def timed(function):
-    start = time.perf_counter()
-    return function(), time.perf_counter() - start
-
-
-def samples_s(report):
-    return sum(512 / rate for rate in report.pp512.samples) + sum(128 / rate for rate in report.tg128.samples)
-
-
-def overhead(fleet, ledger, address, program, gpu, rounds):
-    is_real = gpu == "cpu"
-    bench = Bench(models=[str(demo_model())], devices={"gpu": gpu}, repetitions=1, llama_bench=str(program))
-    argv = find_build(str(program), None, gpu=False).argv(demo_model(), Case(), 1, usable_cpus())
+def overhead(fleet, ledger, address, model, program, gpu, rounds):
+    bench = Bench(models=[str(model)], devices={"gpu": gpu}, llama_bench=str(program))
+    argv = find_build(str(program), None, gpu=False).argv(model, Case(), bench.repetitions, usable_cpus())
 
     def bare():
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-        output = subprocess.run(argv, capture_output=True, text=True, check=True, env=env).stdout
-        return sum(sum(row.samples_ns) for row in read_output(output).cases[0]) / 1e9
+        subprocess.run(argv, capture_output=True, check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
 
     def joined():
         with closing(ledger.create("bench", "overhead")) as writer:
             return run_job(plan_job(bench, fleet, address), {}, fleet, ledger, writer).reports
 
     def command():
-        flags = ("--gpu", gpu, "--repetitions", 1, "--llama-bench", program, "--ray", address)
-        return [Report.model_validate(each) for each in cli_json("bench", "run", demo_model(), *flags)]
+        return cli_json("bench", "run", model, "--gpu", gpu, "--llama-bench", program, "--ray", address)
 
-    devices = len(joined())  # This also hashes the model and starts the workers.
-    assert devices == (1 if is_real else LOGICAL_GPUS)
-    bare_s, added_s = [], {"joined": [], "command": []}
+    devices = len(joined())  # This also hashes the files and starts the workers.
+    assert devices == (1 if gpu == "cpu" else LOGICAL_GPUS)
+    seconds = {bare: [], joined: [], command: []}
     for _ in range(rounds):
-        sampled_s, wall_s = timed(bare)
-        bare_s.append(wall_s)
-        for way in (joined, command):
-            reports, job_s = timed(way)
-            assert len(reports) == devices
-            added_s[way.__name__].append(job_s - wall_s - is_real * (samples_s(reports[0]) - sampled_s))
-    return {"devices": devices, "bare_s": round(statistics.median(bare_s), 2)} | {
-        f"{way}_added_s_per_device": sorted(round(each / devices, 2) for each in seconds)
-        for way, seconds in added_s.items()
+        for way, taken in seconds.items():
+            start = time.perf_counter()
+            reports = way()
+            taken.append(time.perf_counter() - start)
+            assert way is bare or len(reports) == devices
+    bare_s = statistics.median(seconds.pop(bare))
+    return {"devices": devices, "bare_s": round(bare_s, 2)} | {
+        f"{way.__name__}_added_s_per_device": sorted(round((each - bare_s) / devices, 2) for each in taken)
+        for way, taken in seconds.items()
     }
 
 
@@ -84,11 +71,12 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         os.environ.update(FLEETTUNE_HOME=str(folder / "home"), FLEETTUNE_LOCK_DIR=str(folder / "locks"))
-        programs = {"cpu": find_build(None, None, gpu=False).path, "L4": llama_bench.install(folder / "bin")}
+        model = write_runnable_gguf(folder / "tiny.gguf")
+        programs = {"cpu": find_program("llama-bench"), "L4": llama_bench.install(folder / "bin")}
         with RayCluster(folder) as cluster:
             cluster.add_nodes(cpus=usable_cpus(), host=None)
             with open_ledger(None) as ledger, open_fleet(cluster.address) as fleet:
-                report = {"real": overhead(fleet, ledger, cluster.address, programs["cpu"], "cpu", rounds)}
+                measure = partial(overhead, fleet, ledger, cluster.address, model, rounds=rounds)
+                print(json.dumps({"real": measure(programs["cpu"], "cpu")}), flush=True)
                 cluster.add_nodes(cpus=LOGICAL_GPUS, gpus=f"L4:{LOGICAL_GPUS}:24")
-                report["scripted"] = overhead(fleet, ledger, cluster.address, programs["L4"], "L4", rounds)
-    print(json.dumps(report, indent=2))
+                print(json.dumps({"scripted": measure(programs["L4"], "L4")}))

@@ -1,8 +1,9 @@
 """Fit verdicts and recommendations, which hold no device."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
+
+from pydantic import Field
 
 from ...cluster.ledger.connect import open_ledger
 from ...core.bench.fit import Fit
@@ -12,28 +13,34 @@ from ...core.bench.selection import select_devices
 from ...core.bench.spec import ALL_LAYERS, Devices
 from ...core.devices import Device, Node
 from ...core.errors import InputError
+from ...core.record import Record, Spec
 from ...workers.bench.fitting import fit_models
 from ...workers.inventory import local_node
 from ..fleet import open_fleet
 from .archive import Place, lines, read_reports
 
-DEFAULT_CONTEXT_TOKENS = 4096
 _PEERS_PER_CASE = 8
 
 
-@dataclass(frozen=True)
-class Question:
-    models: list[str]
+class Question(Spec):
+    models: list[str] = Field(max_length=256)
     """None given means all of the models folder."""
     models_dir: str | None = None
-    devices: Devices = Devices(local=True)  # noqa: RUF009 (frozen)
-    context_tokens: int = DEFAULT_CONTEXT_TOKENS
-    offload: int = ALL_LAYERS
-    memory_gib: float | None = None
+    devices: Devices = Devices(local=True)
+    context_tokens: int = Field(4096, ge=1, le=1 << 24)
+    offload: int = Field(ALL_LAYERS, ge=0, le=ALL_LAYERS)
+    memory_gib: float | None = Field(None, gt=0, le=1e6)
     """Asks about a GPU of this size, in place of real devices."""
 
 
-def fit(question: Question, *, ray: str | None = None) -> list[Fit]:
+class Ranking(Record):
+    device: Device
+    models: list[Recommendation]
+    left_out: list[Refusal]
+    """Why any model could not be judged."""
+
+
+def fit(question: Question, ray: str | None) -> list[Fit]:
     """One verdict for each model on each kind of device."""
     answers = _ask(question, ray, quick=False)
     if refusals := [refusal for _, _, refused in answers for refusal in refused]:
@@ -41,10 +48,7 @@ def fit(question: Question, *, ray: str | None = None) -> list[Fit]:
     return [each for _, fits, _ in answers for each in fits]
 
 
-def recommend_models(
-    question: Question, *, ray: str | None = None, ledger: str | None = None
-) -> tuple[Device, list[Recommendation], list[Refusal]]:
-    """The device, its ranking, and why any model could not be judged."""
+def rank(question: Question, ray: str | None, ledger: str | None) -> Ranking:
     answers = _ask(question, ray, quick=True)
     if len(answers) > 1:
         kinds = ", ".join(device.kind for device, _, _ in answers)
@@ -67,7 +71,7 @@ def recommend_models(
         reports = read_reports(
             store, [*own.values(), *(place for peers in newest.values() for place in peers.values())]
         )
-    return device, recommend(device, fits, reports), refusals
+    return Ranking(device=device, models=recommend(device, fits, reports), left_out=refusals)
 
 
 def _ask(question: Question, ray: str | None, quick: bool) -> list[tuple[Device, list[Fit], list[Refusal]]]:

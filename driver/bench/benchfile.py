@@ -17,18 +17,21 @@ def load_bench(path: str | Path) -> BenchFile:
 
 
 def with_absolute_paths(bench: Bench, folder: Path) -> Bench:
-    """Nodes do not share the driver's working folder. `~` is left for each node to expand."""
-
-    def absolute(text: str) -> str:
-        return text if text.startswith("~") else os.path.normpath(folder / text)
-
-    def if_path(text: str) -> str:
-        is_file = os.path.isfile(folder / text)  # noqa: PTH113 (Path.is_file raises on a name that is too long)
-        return absolute(text) if is_file or text.startswith(("./", "../")) else text
-
+    """Nodes do not share the driver's working folder."""
     program = bench.llama_bench
     return bench.replace(
-        models=list(map(if_path, bench.models)),
-        models_dir=bench.models_dir and absolute(bench.models_dir),
-        llama_bench=absolute(program) if program and "/" in program else program,
+        models=[model_path(model, folder) for model in bench.models],
+        models_dir=bench.models_dir and absolute_path(bench.models_dir, folder),
+        llama_bench=absolute_path(program, folder) if program and "/" in program else program,
     )
+
+
+def absolute_path(text: str, folder: Path) -> str:
+    """`~` is left for each node to expand."""
+    return text if text.startswith("~") else os.path.normpath(folder / text)
+
+
+def model_path(model: str, folder: Path) -> str:
+    """A name in the models folder or on the hub stays as it is."""
+    is_file = os.path.isfile(folder / model)  # noqa: PTH113 (Path.is_file raises on a name that is too long)
+    return absolute_path(model, folder) if is_file or model.startswith(("./", "../")) else model

@@ -5,7 +5,6 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
 from ...core.bench.log import read_placements
@@ -15,6 +14,7 @@ from ...core.bench.task import Outcome, Task
 from ...core.bench.verdicts import make_report
 from ...core.errors import InputError
 from ...core.ledger import Ledger
+from ...core.record import Record
 from .archive import lines
 from .events import outcome_event
 from .index import end_run
@@ -26,8 +26,7 @@ _LOGS = (".txt", ".log", ".err", ".stderr")
 _OTHER_FORMAT = re.compile(r'^(?:\| *model +\||"?build_commit"?[,;\t]|INSERT INTO)', re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Imported:
+class Imported(Record):
     reports: list[Report]
     """All that the files hold, whether or not the ledger had them."""
     stored: int
@@ -62,7 +61,7 @@ def import_files(ledger: Ledger, paths: Iterable[str | Path], device: str | None
     known = {line.id for _, line in lines(ledger)}
     if new := [report for report in reports.values() if report.id not in known]:
         _store(ledger, new)
-    return Imported(list(reports.values()), len(new), problems)
+    return Imported(reports=list(reports.values()), stored=len(new), problems=problems)
 
 
 def read_file(path: Path, label: str, log: Path | None = None) -> list[Report]:

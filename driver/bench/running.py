@@ -14,7 +14,7 @@ from ...core.ledger import Ledger, Writer
 from ...workers.bench.models import check_model_name
 from ...workers.inventory import local_node
 from ..fleet import open_fleet
-from .benchfile import load_bench
+from .benchfile import load_bench, with_absolute_paths
 from .events import BenchResult, Started, Target, bench_result, read_job
 from .job import Job, Progress, Update
 
@@ -32,6 +32,7 @@ def run_bench(
 ) -> BenchResult:
     """Measures every chosen device. What could not be measured is in the result, with the reason."""
     spec = spec if isinstance(spec, BenchFile) else load_bench(spec)
+    spec = spec.replace(bench=with_absolute_paths(spec.bench, Path.cwd()))
     if not ray:
         _check_here(spec.bench)
     with open_ledger(ledger) as store, open_fleet(ray) as fleet:

@@ -2,15 +2,12 @@
 
 import signal
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from ...core.errors import FleettuneError, InputError
 from ..terminal import JsonFlag, LedgerOption, RayOption, emit, say
-
-if TYPE_CHECKING:
-    from ..bench.advice import Question
 
 app = typer.Typer()
 bench = typer.Typer(
@@ -87,7 +84,7 @@ def run(
     """Measure pp512 and tg128 on the local device, or on those chosen."""
     from ...core.bench.spec import BenchFile, duration_s
     from ...core.specfile import parse_spec
-    from ..bench.benchfile import load_bench, with_absolute_paths
+    from ..bench.benchfile import load_bench
     from ..bench.display import progress_printer, result_lines, show_result
     from ..bench.running import run_bench
 
@@ -112,7 +109,6 @@ def run(
         llama_bench_sha256=sha256,
     )
     spec = parse_spec({"name": name or base["name"], "bench": base["bench"] | flags}, BenchFile, "bench run")
-    spec = spec.replace(bench=with_absolute_paths(spec.bench, Path.cwd()))
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     result = run_bench(spec, ray=ray, ledger=ledger, progress=progress_printer())
     if result.state == "failed":
@@ -123,19 +119,6 @@ def run(
     emit(result.reports, as_json, lambda _: show_result(result))
     if result.state != "done":
         raise typer.Exit(1)
-
-
-def _question(
-    models: list[str], folder: str | None, devices: dict[str, Any] | None, **more: Any
-) -> "Question":
-    from ...core.bench.spec import Bench
-    from ...core.specfile import parse_spec
-    from ..bench.advice import Question
-    from ..bench.benchfile import with_absolute_paths
-
-    fields = {"models": models or ["demo"], "models_dir": folder, "devices": devices or "local"}
-    spec = with_absolute_paths(parse_spec(fields, Bench, "bench"), Path.cwd())
-    return Question(spec.models if models else [], spec.models_dir, spec.devices, **more)
 
 
 @bench.command()
@@ -153,14 +136,12 @@ def fit(
     as_json: JsonFlag = False,
 ) -> None:
     """Say whether a model fits: FITS, TIGHT or OVER. A hub model is not downloaded."""
-    from ..bench import advice
+    from ..bench.api import bench_fit
     from ..bench.display import show_fits
 
     devices = _devices(every, gpu, nodes, uuids)
-    question = _question(
-        models, models_dir, devices, context_tokens=context, offload=offload, memory_gib=memory_gib
-    )
-    emit(advice.fit(question, ray=ray), as_json, show_fits)
+    sizes = {"context_tokens": context, "offload": offload, "memory_gib": memory_gib}
+    emit(bench_fit(models, ray=ray, models_dir=models_dir, devices=devices, **sizes), as_json, show_fits)
 
 
 @bench.command()
@@ -178,17 +159,17 @@ def recommend(
     as_json: JsonFlag = False,
 ) -> None:
     """Rank models for a device, by fit and speed."""
-    from ..bench.advice import recommend_models
+    from ..bench.api import bench_recommend
     from ..bench.display import show_recommendations
 
-    question = _question(models or [], models_dir, _devices(False, gpu, nodes, uuids), context_tokens=context)
-    device, ranked, refusals = recommend_models(question, ray=ray, ledger=ledger)
-    say(
-        "\n".join(
-            [f"For {device.kind} [{device.uuid}]:", *(f"Left out: {each.message}" for each in refusals)]
-        )
+    devices = _devices(False, gpu, nodes, uuids)
+    ranking = bench_recommend(
+        models or [], ray=ray, ledger=ledger, models_dir=models_dir, devices=devices, context_tokens=context
     )
-    emit(ranked, as_json, show_recommendations)
+    say(f"For {ranking.device.kind} [{ranking.device.uuid}]:")
+    for refusal in ranking.left_out:
+        say(f"Left out: {refusal.message}")
+    emit(ranking.models, as_json, show_recommendations)
 
 
 @bench.command("import")
@@ -203,12 +184,10 @@ def import_(
     as_json: JsonFlag = False,
 ) -> None:
     """Store llama-bench output that was measured elsewhere."""
-    from ...cluster.ledger.connect import open_ledger
+    from ..bench.api import bench_import
     from ..bench.display import show_reports
-    from ..bench.importing import import_files
 
-    with open_ledger(ledger) as store:
-        imported = import_files(store, files, device)
+    imported = bench_import(files, device=device, ledger=ledger)
     if imported.reports:
         emit(imported.reports, as_json, show_reports)
         say(f"{imported.stored} stored, {len(imported.reports) - imported.stored} already in the ledger.")
@@ -225,12 +204,10 @@ def list_(
     as_json: JsonFlag = False,
 ) -> None:
     """List the reports that were stored last."""
-    from ...cluster.ledger.connect import open_ledger
-    from ..bench.archive import list_reports
+    from ..bench.api import bench_list
     from ..bench.display import show_reports
 
-    with open_ledger(ledger) as store:
-        reports = list_reports(store, model, device, limit)
+    reports = bench_list(model=model, device=device, limit=limit, ledger=ledger)
     emit(reports, as_json, show_reports)
     if len(reports) == limit:
         say(f"Only the last {limit} are shown. Raise --limit for more.")
@@ -244,14 +221,10 @@ def fleet(
     as_json: JsonFlag = False,
 ) -> None:
     """Compare each device with its peers and with its own history."""
-    from ...cluster.ledger.connect import open_ledger
-    from ...core.bench.spec import duration_s
+    from ..bench.api import bench_fleet
     from ..bench.display import show_health
-    from ..bench.fleet_health import fleet_health
 
-    stale_s = duration_s(stale_after)
-    with open_ledger(ledger) as store:
-        health = fleet_health(store, stale_s)
+    health = bench_fleet(stale_after=stale_after, ledger=ledger)
     emit(health, as_json, show_health)
     # A cron job that reads the wrong ledger must not pass.
     if check and (health.off or not health.devices):

@@ -18,6 +18,26 @@ def write_gguf(path, architecture="llama", keys=LLAMA, tensors=None, vocabulary=
     writer.add_token_list([f"token{number}" for number in range(vocabulary)])
     for name, shape in tensors.items():
         writer.add_tensor(name, np.zeros(shape, np.float16))
+    return _finish(writer, path)
+
+
+def write_runnable_gguf(path, width=64, vocabulary=256):
+    """A one-layer Llama with random weights and no tokenizer, which the real llama-bench runs in a moment."""
+    writer = gguf.GGUFWriter(path, "llama")
+    sizes = {"block_count": 1, "context_length": 1024, "vocab_size": vocabulary, "attention.head_count": 2}
+    for key, value in (sizes | dict.fromkeys(("embedding_length", "feed_forward_length"), width)).items():
+        writer.add_uint32(f"llama.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("no_vocab")
+    matrices = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    shapes = {"token_embd": (vocabulary, width)} | {f"blk.0.{name}": (width, width) for name in matrices}
+    shapes |= dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), (width,))
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", np.random.default_rng(0).normal(0, 0.1, shape).astype(np.float32))
+    return _finish(writer, path)
+
+
+def _finish(writer, path):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
