@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fleettune.cluster.ledger.connect import open_ledger
+from fleettune.cluster.ledger.connect import open_redis
 from fleettune.cluster.ledger.transfer import dump_ledger, load_ledger
 
 RUNS = 1000
@@ -28,14 +28,14 @@ def median_ms(job, repeats=5):
 
 
 def list_from_cold():
-    with open_ledger(None) as ledger:
+    with open_redis(None) as ledger:
         ledger.summaries()
 
 
 def main(folder):
     os.environ["FLEETTUNE_HOME"] = str(folder / "first")
     print(f"start, list and stop, empty: {median_ms(list_from_cold):.0f} ms")
-    with open_ledger(None) as ledger, (folder / "plain").open("ab", buffering=0) as plain:
+    with open_redis(None) as ledger, (folder / "plain").open("ab", buffering=0) as plain:
         writer = ledger.create("study", "appends")
         append_ms = median_ms(lambda: writer.append(EVENT, "running", DETAILS, ROWS), 200)
         sync_ms = median_ms(lambda: (plain.write(ROWS), os.fsync(plain.fileno())), 200)
@@ -51,7 +51,7 @@ def main(folder):
         dump_ms = median_ms(lambda: dump_ledger(ledger, folder / "dump"), 1)
     print(f"start, list and stop, {RUNS} runs: {median_ms(list_from_cold):.0f} ms")
     os.environ["FLEETTUNE_HOME"] = str(folder / "second")
-    with open_ledger(None) as ledger:
+    with open_redis(None) as ledger:
         load_ms = median_ms(lambda: load_ledger(ledger, folder / "dump"), 1)
     size_mb = (folder / "dump").stat().st_size / 1e6
     print(f"a dump of {size_mb:.0f} MB: written in {dump_ms / 1000:.1f} s, loaded in {load_ms / 1000:.1f} s")

@@ -79,6 +79,12 @@ def node_findings(seen: Examined) -> Iterator[Finding]:
             "Give the container --shm-size=16g, or mount an emptyDir of medium Memory there.",
         ),
         (
+            checkup.niceness > 0,
+            "warning",
+            f"Engines run at nice {checkup.niceness}, so any other process there can skew a probe.",
+            "Start its Ray with RAY_worker_niceness=0.",
+        ),
+        (
             seen.skew_s > _MOST_SKEW_S,
             "warning",
             f"Its clock is off by {seen.skew_s:.0f} s, which misdates its bench figures.",

@@ -47,6 +47,8 @@ class Checkup(Record):
     free_gib: dict[str, float]
     """By folder."""
     folder_faults: list[str]
+    niceness: int = 0
+    """Which engines and the load generator inherit."""
 
 
 def check_up() -> Checkup:
@@ -76,6 +78,7 @@ def check_up() -> Checkup:
         shared_memory_gib=_shared_memory_gib(),
         free_gib=free_gib,
         folder_faults=faults,
+        niceness=os.nice(0),
     )
 
 

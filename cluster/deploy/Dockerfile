@@ -37,5 +37,6 @@ ENV FLEETTUNE_CACHE=/cache/fleettune \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=off \
-    RAY_memory_monitor_refresh_ms=0
+    RAY_memory_monitor_refresh_ms=0 \
+    RAY_worker_niceness=0
 CMD ["fleettune", "--help"]

@@ -18,7 +18,8 @@ from ...core.errors import FleettuneError, InputError
 
 MARK = "fleettune-answer:"
 JOB_PREFIX = "fleettune-ask."
-_LOG_KEPT_S = 900
+KEPT_S = 600
+"""Time enough for a slow link to fetch an answer."""
 
 
 def missing_requirements() -> list[str]:
@@ -52,7 +53,7 @@ def _remove_old_answers() -> None:
     """Ray keeps a job's log when the job is deleted, and an answer can take megabytes."""
     with suppress(OSError):
         for log in Path(os.readlink("/proc/self/fd/1")).parent.glob(f"job-driver-{JOB_PREFIX}*.log"):  # noqa: PTH115
-            if time.time() - log.stat().st_mtime > _LOG_KEPT_S:
+            if time.time() - log.stat().st_mtime > KEPT_S:
                 log.unlink()
 
 

@@ -29,6 +29,7 @@ class JobInfo(Record):
     status: Literal["PENDING", "RUNNING", "STOPPED", "SUCCEEDED", "FAILED"]
     message: str | None = None
     start_time: int | None = None
+    end_time: int | None = None
     metadata: dict[str, str] | None = None
 
     @property

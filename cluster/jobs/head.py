@@ -17,6 +17,7 @@ from .shipping import entrypoint, runtime_env
 
 ON_HEAD = {"node:__internal_head__": 0.001}
 _POLL_S = 0.1
+_FORGOTTEN_AT_ONCE = 50
 _ANSWER_S = 1800
 """A first call may have to install packages, and `doctor` asks every node."""
 
@@ -24,12 +25,13 @@ _log = logging.getLogger(__name__)
 
 
 class Head:
-    """Each call is a short Ray job, which takes a few seconds and is deleted afterwards."""
+    """Each call is a short Ray job, which takes a few seconds and is deleted by a later call."""
 
     def __init__(self, address: str, *, pip: bool = False) -> None:
         self.api = JobsApi(address)
         self.pip = pip
         """Whether jobs get an environment with our requirements. It turns true if the head lacks any."""
+        self._has_tidied = False
 
     def ask(self, function: Callable[..., Any], working_dir: bytes | None = None, **arguments: Any) -> Any:
         """Arguments and result are JSON, and the Jobs API shows both: neither may hold a secret."""
@@ -59,13 +61,25 @@ class Head:
         log = self.api.log(job)
         for line in log.splitlines():
             if line.startswith(answer.MARK):
-                with suppress(FleettuneError):
-                    self.api.forget(job)
+                self._forget_earlier_calls(info)
                 return dict(json.loads(zlib.decompress(base64.b64decode(line.removeprefix(answer.MARK)))))
         said = "\n".join((info.message or log).strip().splitlines()[-15:])
         raise FleettuneError(
             f"fleettune could not run on the head at {self.api.address} (job {job}):\n{said}"
         )
+
+    def _forget_earlier_calls(self, latest: JobInfo) -> None:
+        """Not the latest itself: Ray brings back, as failed, a job that is deleted just after its end."""
+        if self._has_tidied:
+            return
+        self._has_tidied = True
+        with suppress(FleettuneError):
+            calls = [
+                job for job in self.api.jobs() if (job.submission_id or "").startswith(answer.JOB_PREFIX)
+            ]
+            old_ms = (latest.end_time or 0) - 1000 * answer.KEPT_S
+            for job in [job for job in calls if job.end_time and job.end_time < old_ms][:_FORGOTTEN_AT_ONCE]:
+                self.api.forget(job.submission_id or "")
 
     def _wait(self, job: str) -> JobInfo:
         deadline = time.monotonic() + _ANSWER_S

@@ -28,7 +28,11 @@ from .desk import resumable
 from .keeper import keep
 from .records import BENCH_QUEUED
 
+_BENCH_END_S = 30
+
 _log = logging.getLogger(__name__)
+_signalled = threading.Event()
+"""How bench jobs hear of a Ctrl-C, which `run_jobs` takes for itself."""
 
 
 def resume_runs(
@@ -70,6 +74,7 @@ def drive_runs(
     """A lone run's error is raised. Among several, one that cannot go on does not stop the others."""
     runs = [run for run in map(store.summary, names) if run.state != "done"]
     errors: dict[str, str | None] = {}
+    leaving = threading.Event()
 
     def attempt(name: str, step: Callable[[str], None]) -> None:
         try:
@@ -81,7 +86,7 @@ def drive_runs(
             errors[name] = str(error)
 
     def bench(name: str) -> None:
-        _drive_bench(store, name, ray, bench_progress)
+        _drive_bench(store, name, ray, bench_progress, lambda: leaving.is_set() or _signalled.is_set())
 
     jobs: list[StudyJob] = []
     benches = [run.name for run in runs if run.kind == "bench"]
@@ -96,6 +101,8 @@ def drive_runs(
                 attempt(name, bench)
         for thread in threads:
             thread.start()
+            stack.callback(thread.join, _BENCH_END_S)
+        stack.callback(leaving.set)
         for name in [run.name for run in runs if run.kind == "study"]:
             attempt(name, lambda name: jobs.append(open_study(store, name)))
         if jobs:
@@ -106,14 +113,9 @@ def drive_runs(
                 ),
             )
         for thread in threads:
-            # `run_jobs` takes a Ctrl-C for itself.
-            while thread.is_alive() and not _signalled.is_set():
-                thread.join(0.2)
+            thread.join()
     results = [read_run(store, name) for name in names]
     return [result.replace(error=errors.get(result.name) or result.error) for result in results]
-
-
-_signalled = threading.Event()
 
 
 def interrupt_on_signals() -> None:
@@ -145,11 +147,13 @@ def _as_submitted(store: Ledger, name: str) -> StudyJob:
     return StudyJob(writer, state, stored_workload(store, name), resuming=bool(state.facts or state.ended))
 
 
-def _drive_bench(store: Ledger, name: str, ray: str | None, progress: BenchProgress) -> None:
+def _drive_bench(
+    store: Ledger, name: str, ray: str | None, progress: BenchProgress, stop: Callable[[], bool]
+) -> None:
     first = store.entries(name)[:1]
     with open_fleet(ray) as fleet:
         if read_job(store, name)[0] or not first or first[0].event["type"] != BENCH_QUEUED:
-            resume_job(name, fleet, store, ray, progress)
+            resume_job(name, fleet, store, ray, progress, stop)
             return
         with closing(store.reopen(name)) as writer:
             try:
@@ -158,7 +162,7 @@ def _drive_bench(store: Ledger, name: str, ray: str | None, progress: BenchProgr
                 details = {"summary": "not started", "error": str(error)}
                 end_run(writer, store.entries(name), "failed", details)
                 raise
-            run_job(started, {}, fleet, store, writer, progress)
+            run_job(started, {}, fleet, store, writer, progress, stop)
 
 
 def _drive_this_job(names: Sequence[str]) -> int:

@@ -46,13 +46,14 @@ def place(head: Head, runs: Sequence[tuple[str, bytes | None]], memory_gib: floa
     if each_bytes * len(runs) > free_bytes and sharing > 1:
         shared = Placed(_job_id("batch"), int(each_bytes * (1 + (sharing - 1) * _EACH_FURTHER_RUN)), None)
         placed = [each if each.files else shared for each in placed]
-        _log.warning("The head lacks the memory for a driver each, so %d runs share one job.", sharing)
     needs = [each.memory_bytes for each in set(placed)]
     if max(needs) > total_bytes:
         raise InputError(
             f"The driver needs {max(needs) / GIB:.1f} GiB, and Ray has {total_bytes / GIB:.1f} GiB on the head. "
             "Submit fewer files at once, lower --driver-memory-gib, or give the head more."
         )
+    if len(needs) < len(runs):
+        _log.warning("The head lacks the memory for a driver each, so %d runs share one job.", sharing)
     if sum(needs) > free_bytes:
         _log.warning(
             "Other drivers hold the head's memory. Ray fails a job that has waited 15 minutes for it; "

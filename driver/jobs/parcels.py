@@ -4,7 +4,6 @@ The trace stays here. Only the windows that the study plays travel, as the rows 
 """
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,13 +21,13 @@ from ..bench.benchfile import load_bench
 from ..study.events import FilesShipped
 from ..study.inputs import CheckedStudy, is_virtual, queued_event
 from ..study.result import summary_details
+from ..study.secrets import recorded_secrets
 from ..study.state import StudyState
 from ..tuning import check_study
 from .records import BENCH_QUEUED
 
 MAX_FILES_BYTES = 16 * 2**20
 MAX_FILES = 2000
-_SECRET_NAME = re.compile(r"(^|[_-])(TOKEN|SECRET|PASSWORD|(API|ACCESS|SECRET)[_-]KEY)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -99,17 +98,11 @@ def _study_parcel(path: Path, written_engine: Any, include: Sequence[Path]) -> P
 
 
 def _refuse_secret_values(path: Path, study: Study) -> None:
-    engine = study.engine
-    flags = [word.partition("=")[0] for word in engine.argv if word.startswith("--")]
-    named = [("env", name) for name in engine.env] + [("argv", flag) for flag in flags]
-    named += [("config", name) for name, value in engine.config.items() if isinstance(value, str)]
-    for section, name in named:
-        # A model's bos-token or eos-token is no secret.
-        if _SECRET_NAME.search(name) and not re.search(r"(bos|eos|pad|stop).token$", name, re.IGNORECASE):
-            raise InputError(
-                f"{path}: engine.{section} has {name}, whose value would be stored in the ledger. Name an "
-                "environment variable in engine.secrets, and set it where each node's Ray is started."
-            )
+    if variables := ", ".join(recorded_secrets(study.engine).values()):
+        raise InputError(
+            f"{path}: engine gives the value of {variables}, which would be stored in the ledger. Name an "
+            "environment variable in engine.secrets, and set it where each node's Ray is started."
+        )
 
 
 def _can_travel(path: Path, folder: Path, is_program: bool) -> bool:

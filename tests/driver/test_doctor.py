@@ -38,6 +38,7 @@ def examined(name="a", cpus=16, code="1", skew_s=0, driver="570", **changes):
         ({"programs": [Program(name="vllm")]}, "warning", "Neither vllm nor sglang"),
         ({"programs": [VLLM.replace(error="broken")]}, "error", "vllm: broken"),
         ({"shared_memory_gib": 1 / 16}, "warning", "/dev/shm"),
+        ({"niceness": 15}, "warning", "nice 15"),
         ({"skew_s": 90}, "warning", "off by 90 s"),
         ({"busy": ["GPU 0 is in use"]}, "warning", "in use"),
         ({"free_gib": {"/cache": 1}}, "warning", "/cache has 1.0 GiB free"),

@@ -9,8 +9,10 @@ import sys
 import psutil
 import pytest
 
+from fleettune.cluster.jobs import answer, shipping
 from fleettune.cluster.jobs.api import JobsApi
 from fleettune.cluster.ledger.connect import open_ledger, open_redis
+from fleettune.cluster.ledger.through_jobs import JobsLedger
 from fleettune.core.errors import FleettuneError, InputError
 from fleettune.core.ledger import RunHeld
 from fleettune.driver import results
@@ -88,9 +90,9 @@ def test_a_study_is_submitted_followed_and_read_with_only_the_jobs_address(clust
         assert (remote.summary("chat").state, remote.summary("chat").job) == ("done", run.job_id)
         with pytest.raises(InputError, match="can only be read"):
             remote.create("study", "other")
-    jobs = JobsApi(address).jobs()
-    assert [job.submission_id for job in jobs] == [run.job_id]
-    assert PASSWORD not in json.dumps(JobsApi(address)._json("GET", "/api/jobs/")) + str(log.lines)
+    jobs = {job["submission_id"]: job for job in JobsApi(address)._json("GET", "/api/jobs/")}
+    assert cluster.ledger_url in jobs[run.job_id]["entrypoint"]
+    assert PASSWORD not in json.dumps(jobs) + str(log.lines)
 
 
 def test_the_token_is_needed_and_never_shown(cluster, monkeypatch):
@@ -167,10 +169,21 @@ def test_runs_share_a_driver_where_the_head_is_small_and_fail_one_by_one(with_a_
     assert ended(cluster, job).status == "FAILED"
     found = [results.status(run.name, ledger=cluster.direct) for run in runs]
     assert [each.state for each in found] == ["done", "failed", "failed"]
-    assert "B200" in found[1].error and "B200" in found[2].error
+    assert "B200" in found[1].error and "No device meets" in found[2].error
     assert "restart" not in JobsApi(cluster.jobs_url).log(job)
 
     with open_redis(cluster.direct) as ledger:
         ledger.reopen("impossible")
         with pytest.raises(RunHeld):
             resubmit(["impossible"], **where)
+
+
+@pytest.mark.optin
+def test_a_head_that_lacks_a_package_gets_it_and_old_calls_are_deleted(cluster, monkeypatch, caplog):
+    needed = [*shipping.requirements(), "tomli-w"]
+    monkeypatch.setattr(shipping, "requirements", lambda: needed)
+    monkeypatch.setattr(shipping, "_code_archive", shipping._code_archive.__wrapped__)
+    monkeypatch.setattr(answer, "KEPT_S", 0)
+    remote = JobsLedger(cluster.jobs_url, cluster.ledger_url)
+    assert remote.risks() and "The head lacks tomli-w" in caplog.text
+    assert sum(job.submission_id.startswith(answer.JOB_PREFIX) for job in remote.head.api.jobs()) == 1

@@ -169,7 +169,7 @@ def test_a_laptop_submits_a_study_whose_driver_is_killed_and_finds_it_done(site)
         f"print(r.urlopen(r.Request('{JOBS}/api/jobs/', headers=token)).read().decode())"
     )
     jobs = site.laptop.run(sys.executable, "-c", read_jobs, env={"T": TOKEN}).stdout
-    assert [(job["submission_id"], job["status"]) for job in json.loads(jobs)] == [
+    assert [(job["submission_id"], job["status"]) for job in json.loads(jobs) if job["metadata"]] == [
         (submitted["job_id"], "SUCCEEDED")
     ]
     exported = site.cli("export", "slots").stdout
