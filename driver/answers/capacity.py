@@ -73,7 +73,13 @@ def _planning_rate(evidence: Evidence, rescored: Rescored | None) -> tuple[Trial
         rounds = [each.at_least for each in rescored.rounds if each.trial == rescored.best]
         safe = None
         if len(rounds) > 1:
-            safe = conclude({0: rounds}, 0, result.study.search.tolerance, False).winner.safe_rate_per_gpu
+            resolved = any(
+                each.trial == rescored.best and each.known == "resolved" for each in rescored.trials
+            )
+            searched = {0: score} if resolved else None
+            safe = conclude(
+                {0: rounds}, 0, result.study.search.tolerance, False, searched
+            ).winner.safe_rate_per_gpu
     return (trial, safe or score, bool(safe)) if trial and score else None
 
 

@@ -24,6 +24,7 @@ from .compare import Comparison, compare_results, paired_change
 Verdict = Literal["holds", "improved", "unsure", "regressed", "unmeasured"]
 
 _ROUNDS_IF_UNCONFIRMED = 3
+_MOST_ROUNDS = 10
 _LONGEST_NAME = 100
 _SUFFIX = "-verify"
 
@@ -85,7 +86,7 @@ def repeat_of(recorded: RecordedStudy, program: str | None = None) -> CheckedStu
     )
     rounds = len(before.measured_again.rounds) if before.measured_again else _ROUNDS_IF_UNCONFIRMED
     search = study.search.replace(
-        confirm_rounds=rounds, skip_baseline=False, refine=False, harness=True, parallel=1
+        confirm_rounds=min(rounds, _MOST_ROUNDS), skip_baseline=False, refine=False, harness=True, parallel=1
     )
     # Cards of one name come in several sizes.
     memory_gib = device.memory_gib if device.is_gpu and not device.logical else None

@@ -13,6 +13,7 @@ from .winner import USUAL_PORT, Options, Winner
 _PROBE_EVERY_S = 10
 _SHARED_MEMORY_GIB_PER_GPU = 2
 _LONGEST_NAME = 63
+_HUB_TOKEN = "HF_TOKEN"
 
 
 def kubernetes(winner: Winner, options: Options) -> tuple[str, list[str]]:
@@ -27,6 +28,8 @@ def kubernetes(winner: Winner, options: Options) -> tuple[str, list[str]]:
     if folder := _model_folder(winner):
         volumes.append(("model", folder, {"hostPath": {"path": folder, "type": "Directory"}}))
         notes.append(f"The model is read from {folder} on the node. Put it there, or change the volume.")
+    if _from_the_hub(winner):
+        notes.append(f"Each pod downloads the model. For a gated one, put {_HUB_TOKEN} in the Secret {name}.")
     container["volumeMounts"] = [
         {"name": volume, "mountPath": path, "readOnly": volume == "model"} for volume, path, _ in volumes
     ]
@@ -81,6 +84,9 @@ def _container(winner: Winner, options: Options, name: str, port: int) -> dict[s
         {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}
         for key in winner.secret_variables
     ]
+    if _from_the_hub(winner) and _HUB_TOKEN not in (each["name"] for each in env):
+        token = {"name": name, "key": _HUB_TOKEN, "optional": True}
+        env.append({"name": _HUB_TOKEN, "valueFrom": {"secretKeyRef": token}})
     cpus = (trial.grant and trial.grant.cpus) or (None if engine.facts.device.is_gpu else engine.facts.cpus)
     resources: dict[str, Any] = (
         {"limits": {"nvidia.com/gpu": trial.gpus}} if engine.facts.device.is_gpu else {}
@@ -119,6 +125,10 @@ def _image(winner: Winner) -> str:
     raise InputError(
         f"No image is known for {winner.result.engine_label} on {facts.device.name}. Give --image."
     )
+
+
+def _from_the_hub(winner: Winner) -> bool:
+    return winner.result.engine != "command" and not winner.model.startswith("/")
 
 
 def _model_folder(winner: Winner) -> str | None:

@@ -41,6 +41,7 @@ def test_the_studys_own_slo_gives_its_own_scores_back(ledger):
     assert [each.at_least for each in again.rescored.rounds if each.trial == result.best.id] == (
         result.measured_again.rounds
     )
+    assert again.capacity.rate_per_gpu == result.measured_again.safe_rate_per_gpu
 
 
 def test_it_says_where_the_probes_cannot_tell(ledger):
