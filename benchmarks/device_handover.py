@@ -1,4 +1,4 @@
-"""How long a freed GPU stays idle, and what one round of placement costs.
+"""How long a freed GPU stays idle, and what the allocator spends on a cluster of up to 1,000.
 
 Two drivers pass eight logical GPUs back and forth on an embedded Ray. The time runs from one's release to the
 other's first answer from its actor, and stands beside the start of a bare Ray actor in the same run.
@@ -13,8 +13,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from fleettune.cluster.allocator import NAME, NAMESPACE
+from fleettune.cluster.board import Board
 from fleettune.cluster.claims import Claim
-from fleettune.cluster.placement import Cluster, plan
 from fleettune.core.devices import Device, DeviceRequest, Grant, Node
 from fleettune.driver.fleet import open_fleet
 
@@ -62,31 +63,59 @@ def handovers(rounds):
     }
 
 
-def plan_s(node_count):
-    """On a full cluster of 8-GPU nodes, with a waiting request for every four GPUs."""
-
-    def node(name):
-        uuids = [f"{name}-{index}" for index in range(8)]
-        gpus = [
-            Device(uuid=uuid, name="H100", is_gpu=True, index=index, links=dict.fromkeys(uuids, 0))
-            for index, uuid in enumerate(uuids)
-        ]
-        return Node(id=name, hostname=name, cpus=64, devices=gpus)
-
-    def claim(name, count, grant=None):
-        request = DeviceRequest(owner=name, purpose="trial", count=count)
-        return Claim(ticket=name, request=request, since=0, grant=grant)
-
-    nodes = [node(str(number)) for number in range(node_count)]
-    claims = [
-        claim(gpu.uuid, 1, Grant(node_id=each.id, hostname=each.id, devices=[gpu]))
-        for each in nodes
-        for gpu in each.devices
+def linked_node(name):
+    uuids = [f"GPU-{name}-{index}".ljust(40, "0") for index in range(8)]
+    gpus = [
+        Device(uuid=uuid, name="H100", is_gpu=True, index=index, links=dict.fromkeys(uuids, 0))
+        for index, uuid in enumerate(uuids)
     ]
-    claims += [claim(f"waiting {number}", 2 ** (number % 4)) for number in range(2 * node_count)]
-    start = time.perf_counter()
-    plan(Cluster(nodes), claims, 0)
-    return time.perf_counter() - start
+    return Node(id=name, hostname=name, cpus=64, devices=gpus)
+
+
+def allocator_costs(node_count):
+    """The real allocator, told of 8-GPU nodes that do not exist.
+
+    They are full, with a driver for every two GPUs, and half of the drivers wait for more.
+    """
+    import ray
+
+    def claim(driver, count, grant=None):
+        request = DeviceRequest(owner=str(driver), purpose="trial", count=count)
+        return Claim(ticket=f"{driver} {bool(grant)}", request=request, since=time.time(), grant=grant)
+
+    nodes = [linked_node(f"{number}-") for number in range(node_count)]
+    pairs = [
+        Grant(node_id=n.id, hostname=n.id, devices=n.devices[at : at + 2])
+        for n in nodes
+        for at in (0, 2, 4, 6)
+    ]
+    drivers = [
+        [claim(driver, 2, grant), *[claim(driver, 2 ** (driver // 2 % 4))] * (driver % 2)]
+        for driver, grant in enumerate(pairs)
+    ]
+
+    def fill(allocator):
+        with allocator._guard:
+            board = allocator._board = Board()
+            for node in nodes:
+                board.join(node, {}, 0)
+            board._claims = {
+                str(driver): {c.ticket: c for c in claims} for driver, claims in enumerate(drivers)
+            }
+            board._heard_at = dict.fromkeys(board._claims, time.time())
+            started = time.process_time()
+            board._plan(time.time())
+            return time.process_time() - started
+
+    allocator = ray.get_actor(NAME, namespace=NAMESPACE)
+    plan_s = statistics.median(ray.get(allocator.__ray_call__.remote(fill)) for _ in range(5))
+    cpu_s = allocator.__ray_call__.remote(lambda _: time.process_time())
+    beats = list(enumerate(drivers)) * (2000 // len(drivers))
+    ray.get([allocator.sync.remote(str(driver), claims, []) for driver, claims in beats])
+    beat_s = (ray.get(allocator.__ray_call__.remote(lambda _: time.process_time())) - ray.get(cpu_s)) / len(
+        beats
+    )
+    return {"drivers": len(drivers), "placement_cpu_ms": 1000 * plan_s, "heartbeat_cpu_ms": 1000 * beat_s}
 
 
 if __name__ == "__main__":
@@ -95,5 +124,8 @@ if __name__ == "__main__":
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(FLEETTUNE_HOME=folder, FLEETTUNE_LOCK_DIR=folder)
-        report = {"plan_s_by_gpus": {8 * count: plan_s(count) for count in (4, 32, 125)}}
-        print(json.dumps(report | ({"handover": handovers(rounds)} if rounds else {}), indent=2))
+        with open_fleet(None, logical_gpus="H100:8") as fleet:
+            fleet.nodes()
+            report = {"handover": handovers(rounds)} if rounds else {}
+            report["allocator_by_gpus"] = {8 * count: allocator_costs(count) for count in (4, 32, 125)}
+        print(json.dumps(report, indent=2))

@@ -72,10 +72,12 @@ class Board:
             for c in claims
         }
         self._claims[driver] = after
+        was_set_aside = set(self._set_aside)
         for report in reports:
             self._take(report, now)
         self.expire(now)
-        if reports or after != before or now >= self._plan_at:
+        news = any(report.kind == "held" for report in reports) or was_set_aside != self._set_aside.keys()
+        if news or after != before or now >= self._plan_at:
             self._plan(now)
         answers = {ticket: claim.grant or self._answers[ticket] for ticket, claim in after.items()}
         joining = Waiting(reason="waiting for nodes to report their devices", no_node=True)

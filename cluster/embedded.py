@@ -65,6 +65,8 @@ class PrivateRay:
             "RAY_TMPDIR": str(self.folder),
             # An engine that fills the host's memory is a trial's result, and no reason to kill its actor.
             "RAY_memory_monitor_refresh_ms": "0",
+            # Engines and load generators would inherit Ray's nice 15, and yield to any other process.
+            "RAY_worker_niceness": "0",
         }
 
     def command(self, cpus: int, gpus: int, *, jobs_port: int | None = None) -> list[str]:

@@ -59,11 +59,13 @@ def reserve(node: Node, grant: Grant) -> PlacementGroup | None:
 def tenants(nodes: Sequence[Node], claims: Sequence[Claim]) -> dict[str, int]:
     """For each node, how many of its devices cannot be granted for what other Ray jobs hold there."""
     available = state.available_resources_per_node()  # type: ignore[no-untyped-call]
+    grants: dict[str, list[Grant]] = {}
+    for claim in claims:
+        if claim.grant:
+            grants.setdefault(claim.grant.node_id, []).append(claim.grant)
     counts = {}
     for node in nodes:
-        ours = [
-            bundle(node, claim.grant) for claim in claims if claim.grant and claim.grant.node_id == node.id
-        ]
+        ours = [bundle(node, grant) for grant in grants.get(node.id, ())]
         totals = {"CPU": node.cpus, "GPU": sum(device.is_gpu for device in node.devices)}
         shares = [
             1

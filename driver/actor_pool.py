@@ -28,8 +28,8 @@ class ActorPool:
         with self._guard:
             if self._idle[node_id]:
                 return self._idle[node_id].pop()[0]
-        # Threads, because `close` must get through while a call runs.
-        return self._actor_class.options(max_concurrency=3, **on_node(node_id)).remote()
+        # Threads, because `close` must get through while a call runs, and while its repeats wait for it.
+        return self._actor_class.options(max_concurrency=8, **on_node(node_id)).remote()
 
     def put(self, node_id: str, actor: Any) -> None:
         with self._guard:

@@ -1,5 +1,6 @@
 """Devices that a driver holds, and the actor on them."""
 
+import math
 import secrets
 import threading
 import time
@@ -15,6 +16,8 @@ from ..core.devices import Grant, NodeFault, WorkerLost
 from ..core.errors import FleettuneError
 
 _POLL_S = 0.5
+_PING_S = 10
+"""A node that was cut off may have dropped the connection. Unless something is sent, Ray learns so in 5 minutes."""
 _UNREACHABLE_S = 120
 _CLOSE_S = 120
 
@@ -24,14 +27,18 @@ def pack(target: object, args: tuple[Any, ...]) -> bytes:
     return packed
 
 
-def fetch(submit: Callable[[], Any], where: str, stop: Callable[[], bool] = lambda: False) -> Any:
-    """The result of a remote call, which is sent again if only the connection was lost."""
-    reference = submit()
-    unreachable_since = None
+def fetch(actor: Any, method: str, *args: Any, where: str, stop: Callable[[], bool]) -> Any:
+    """The result of an actor's method, which is called again if only the connection was lost."""
+    reference, pinged_at = None, time.monotonic()
+    unreachable_since = failed_at = -math.inf
     while not stop():
         try:
+            reference = reference or getattr(actor, method).remote(*args)
             if ray.wait([reference], timeout=_POLL_S)[0]:
                 return ray.get(reference)
+            if time.monotonic() - pinged_at > _PING_S:
+                pinged_at = time.monotonic()
+                actor.__ray_ready__.remote()
         except RayTaskError as error:
             if isinstance(error.cause, FleettuneError):
                 raise error.cause from None
@@ -42,14 +49,17 @@ def fetch(submit: Callable[[], Any], where: str, stop: Callable[[], bool] = lamb
             cause = str(error).strip().splitlines()[-1]
             raise NodeFault(f"Ray cannot set up the job's environment on {where}: {cause}") from error
         except RayError as error:
-            unreachable_since = unreachable_since or time.monotonic()
+            # Failures that are far apart, in a long call, are not one outage.
+            if time.monotonic() - failed_at > _UNREACHABLE_S:
+                unreachable_since = time.monotonic()
+            failed_at = time.monotonic()
             if (
                 not isinstance(error, ActorUnavailableError)
                 or time.monotonic() - unreachable_since > _UNREACHABLE_S
             ):
                 raise WorkerLost(f"The worker on {where} died, or its node left the cluster.") from error
             time.sleep(_POLL_S)
-            reference = submit()
+            reference = None
     raise WorkerLost(f"The work on {where} was stopped before it finished.")
 
 
@@ -60,6 +70,7 @@ class Lease:
         actor: Any,
         warnings: list[str],
         on_release: Callable[[dict[str, str], bool], Grant | None],
+        head_is_lost: Callable[[], bool],
     ) -> None:
         """`on_release` gets the devices that did not come free, and whether the actor can be used again."""
         self.grant = grant
@@ -67,6 +78,7 @@ class Lease:
         self.warnings = warnings
         self._actor = actor
         self._on_release = on_release
+        self._head_is_lost = head_is_lost
         self._granted_at = time.monotonic()
         self._held_s: float | None = None
         self._released = False
@@ -89,7 +101,7 @@ class Lease:
             if self._released:
                 raise WorkerLost(f"The devices on {self.grant.hostname} have been released.")
             result = fetch(
-                lambda: self._actor.call.remote(call_id, work), self.grant.hostname, lambda: self._released
+                self._actor, "call", call_id, work, where=self.grant.hostname, stop=lambda: self._released
             )
         except FleettuneError as error:
             if not isinstance(error, WorkerLost):
@@ -107,14 +119,16 @@ class Lease:
             if self._held_s is None:
                 self._released = True
                 interrupted = bool(self._calls)
-                deadline = time.monotonic() + _CLOSE_S
-                stuck = None
+                started, stuck = time.monotonic(), None
+
+                def out_of_time() -> bool:
+                    # Without the head, nothing would say that the actor has died.
+                    return time.monotonic() - started > (_POLL_S if self._head_is_lost() else _CLOSE_S)
+
                 try:
                     # Failing that, killing the actor makes its supervisors clean up.
                     with suppress(FleettuneError, RayError):
-                        stuck = fetch(
-                            self._actor.close.remote, self.grant.hostname, lambda: time.monotonic() > deadline
-                        )
+                        stuck = fetch(self._actor, "close", where=self.grant.hostname, stop=out_of_time)
                 finally:
                     self._held_s = time.monotonic() - self._granted_at
                     reusable = stuck is not None and not interrupted

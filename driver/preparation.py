@@ -1,16 +1,16 @@
 """Readying nodes for one request, in threads, so that the request can wait for devices or end meanwhile."""
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from ..core.devices import Node
+from .threads import in_thread
 
 Prepare = Callable[[Node], object]
 
 
 class Preparation:
-    def __init__(self, prepare: Prepare | None) -> None:
+    def __init__(self, prepare: Prepare) -> None:
         self._prepare = prepare
         self._started: dict[str, Future[object]] = {}
 
@@ -31,13 +31,5 @@ class Preparation:
 
     def _start(self, node: Node) -> Future[object]:
         if node.id not in self._started:
-            future = self._started[node.id] = Future()
-            # A daemon, unlike an executor's threads: a download must not hold up the exit.
-            threading.Thread(target=self._run, args=(node, future), daemon=True).start()
+            self._started[node.id] = in_thread(lambda: self._prepare(node))
         return self._started[node.id]
-
-    def _run(self, node: Node, future: Future[object]) -> None:
-        try:
-            future.set_result(self._prepare and self._prepare(node))
-        except Exception as error:
-            future.set_exception(error)

@@ -1,17 +1,18 @@
 """A cluster's devices, for one driver."""
 
+import math
 import random
 import secrets
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
+from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 import ray
 
-from ..cluster import ray_accounts
 from ..cluster.allocator_client import AllocatorClient
 from ..cluster.autoscaling import most_addable
 from ..cluster.claims import Claim, Inventory, Refusal, Report, Snapshot, Waiting
@@ -27,19 +28,20 @@ from ..core.devices import (
     WorkerLost,
 )
 from ..core.errors import FleettuneError, InputError
-from ..workers.actor import run_on_node
 from ..workers.inventory import survey
 from .actor_pool import ActorPool
 from .lease import Lease, fetch, pack
 from .node_faults import NodeFaults
 from .preparation import Preparation, Prepare
 from .seating import Held, Unusable, take_seat
+from .threads import in_thread
 
 Result = TypeVar("Result")
 
 _POLL_S = 0.2
 _PREPARE_HOLD_S = 3
 """A grant is kept this long while its node is prepared. After that, others get the devices meanwhile."""
+_LAST_WORDS_S = 2
 _RETURN_S = 600
 """How long to wait when the last node that could serve a request has left."""
 
@@ -57,7 +59,7 @@ class _Asker:
 
     on_wait: Callable[[str], None]
     stop: Callable[[], bool]
-    preparation: Preparation = field(default_factory=lambda: Preparation(None))
+    preparation: Preparation = field(default_factory=lambda: Preparation(lambda node: None))
     reason: str | None = None
 
     def tell(self, reason: str) -> None:
@@ -72,7 +74,6 @@ class Fleet:
     def __init__(self) -> None:
         self._allocator = AllocatorClient(survey)
         self._actors = ActorPool()
-        self._run_on_node = ray.remote(run_on_node)
         self._nodes: dict[str, Node] = {}
         self._leases: dict[str, Lease] = {}
         self._kinds: dict[tuple[str, str | None, float | None], str] = {}
@@ -80,9 +81,20 @@ class Fleet:
         self._faults = NodeFaults()
         self._closed = False
 
+    @property
+    def lost(self) -> bool:
+        """The head has gone. Calls to it that were under way may never return."""
+        return self._allocator.lost is not None
+
     def check(self) -> None:
-        """Raises ClusterLost if the head has gone. It makes no call."""
+        """Raises ClusterLost if the head has gone."""
         self._allocator.check()
+
+    def wait(self, work: Collection[futures.Future[Any]], timeout_s: float = math.inf) -> None:
+        """For work that calls Ray, and so not for long once the head has gone."""
+        deadline = time.monotonic() + timeout_s
+        while futures.wait(work, _LAST_WORDS_S).not_done and not self.lost and time.monotonic() < deadline:
+            pass
 
     def nodes(self) -> list[Node]:
         """Those that have devices to give."""
@@ -112,11 +124,28 @@ class Fleet:
         *args: Any,
         give_up: Callable[[], bool] = lambda: False,
     ) -> Result:
-        """Runs a function on a node, holding no device. Raises WorkerLost if it is given up."""
-        task, work = self._run_on_node.options(**ray_accounts.on_node(node_id)), pack(function, args)
+        """Runs a function on a node, holding no device. Raises WorkerLost if it is given up.
+
+        If its worker dies, it is run once more.
+        """
+        work, stop = pack(function, args), self._stop_rule(give_up)
         where = self._nodes[node_id].hostname if node_id in self._nodes else f"node {node_id[:8]}"
-        result: Result = fetch(lambda: task.remote(work), where, self._stop_rule(give_up))
-        return result
+
+        def attempt() -> Result:
+            if stop():
+                raise WorkerLost(f"The work on {where} was stopped before it began.")
+            actor = self._actors.take(node_id)
+            try:
+                result: Result = fetch(actor, "run", work, where=where, stop=stop)
+            except WorkerLost:
+                self._end(actor)  # and with it a download that nobody waits for
+                raise
+            self._actors.put(node_id, actor)
+            return result
+
+        with suppress(WorkerLost):
+            return attempt()
+        return attempt()
 
     def report_launch(self, node_id: str, node_fault: str | None) -> None:
         """`node_fault` says why a launch failed, where the node was to blame and not the config."""
@@ -175,7 +204,14 @@ class Fleet:
         if request.count < 1:
             raise InputError(f"{request.owner} asks for {request.count} devices; it needs at least one.")
         owner, family = request.owner, (request.owner, request.gpu, request.min_memory_gib)
-        asker = _Asker(on_wait, self._stop_rule(give_up), Preparation(prepare))
+
+        def make_ready(node: Node) -> None:
+            if prepare:
+                prepare(node)
+            if not self._closed:
+                self._actors.warm(node.id)
+
+        asker = _Asker(on_wait, self._stop_rule(give_up), Preparation(make_ready))
         claim = Claim(ticket="", request=request, since=time.time(), avoided=list(avoid))
         unusable: dict[str, str] = {}
         lost_workers: Counter[str] = Counter()
@@ -232,6 +268,11 @@ class Fleet:
 
         return stop
 
+    def _end(self, actor: Any) -> None:
+        # Without the head the call would hang, and after `close` Ray may be shutting down.
+        if not self.lost and ray.is_initialized():
+            ray.kill(actor)
+
     def _inventory(self) -> Inventory:
         found = self._allocator.inventory()
         self._nodes = self._nodes | {node.id: node for node in found.nodes}
@@ -267,7 +308,6 @@ class Fleet:
                         self._inventory()
                     # Else a node that has been emptied for it would fill again during the download.
                     if node := self._nodes.get(node_id or ""):
-                        self._actors.warm(node.id)
                         asker.preparation.start_if_idle(node)
         return None
 
@@ -280,7 +320,6 @@ class Fleet:
 
     def _prepare(self, claim: Claim, node: Node, asker: _Asker) -> bool:
         """False if it took so long that the grant went back."""
-        self._actors.warm(node.id)
         if asker.preparation.finish(node, _PREPARE_HOLD_S):
             return not asker.stop()
         self._allocator.remove(claim.ticket)
@@ -299,13 +338,12 @@ class Fleet:
         except BaseException as error:
             if isinstance(error, NodeFault):
                 self.report_launch(node.id, str(error))
-            if not self._allocator.lost:
-                ray.kill(actor)
+            self._end(actor)
             raise
 
         def on_release(stuck: dict[str, str], reusable: bool) -> Grant | None:
             del self._leases[claim.ticket]
-            if self._allocator.lost:
+            if self.lost:
                 return None  # these calls would wait for the head
             if reusable:
                 self._actors.put(node.id, actor)
@@ -319,17 +357,11 @@ class Fleet:
 
         self._allocator.report(*(Report(kind="usable", subject=device.uuid) for device in grant.devices))
         self._familiar.setdefault(claim.request.owner, set()).add(node.id)
-        lease = self._leases[claim.ticket] = Lease(grant, actor, warnings, on_release)
+        lease = self._leases[claim.ticket] = Lease(grant, actor, warnings, on_release, lambda: self.lost)
         return lease
 
     def close(self) -> None:
         self._closed = True
-        releases = [
-            threading.Thread(target=lease.release, daemon=True) for lease in list(self._leases.values())
-        ]
-        for release in releases:
-            release.start()
-        for release in releases:
-            release.join()
+        self.wait([in_thread(lease.release) for lease in list(self._leases.values())])
         self._actors.close()
         self._allocator.close()

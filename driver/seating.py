@@ -1,6 +1,7 @@
 """Turns a grant into devices that are really held: locked on their node, and booked with Ray."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ray.util.placement_group import PlacementGroup
@@ -31,19 +32,20 @@ def take_seat(
 ) -> tuple[list[str], PlacementGroup]:
     """Returns the seat's warnings and the booking. After Held or Unusable the actor holds nothing."""
     holder = f"{claim.request.owner} ({claim.request.purpose})"
+    ask = partial(fetch, actor, where=node.hostname, stop=stop)
     try:
-        warnings = fetch(lambda: actor.take.remote(grant, holder, claim.since), node.hostname, stop)
+        warnings = ask("take", grant, holder, claim.since)
     except DeviceBusy as busy:
         if not busy.locked:
             raise Unusable(busy.uuid, f"On {node.hostname}, {busy}") from None
         # All that are locked, so that the next grant is not just the neighbour.
-        holders = fetch(lambda: actor.holders.remote(all_devices(node)), node.hostname, stop)
+        holders = ask("holders", all_devices(node))
         raise Held(
             {busy.uuid: str(busy)} | {uuid: f"held by {who}" for uuid, who in holders.items()}
         ) from None
 
     group = ray_accounts.reserve(node, grant)
     if group is None:
-        fetch(actor.close.remote, node.hostname, stop)
+        ask("close")
         raise Held({device.uuid: "held by other Ray jobs" for device in grant.devices})
     return warnings, group

@@ -11,12 +11,6 @@ from .environment import restore_home
 from .seat import Seat
 
 
-def run_on_node(work: bytes) -> Any:
-    restore_home()
-    function, args = pickle.loads(work)
-    return function(*args)
-
-
 class SeatActor:
     """Holds one seat at a time, and the object that works on it. Between seats it stays warm.
 
@@ -29,6 +23,11 @@ class SeatActor:
         self._tenant: Any = None
         self._calling = threading.Lock()
         self._last: tuple[str, Any, Exception | None] = "", None, None
+
+    def run(self, work: bytes) -> Any:
+        """A function that needs no seat. Run here, its imports are done before the next seat is taken."""
+        function, args = pickle.loads(work)
+        return function(*args)
 
     def holders(self, devices: list[Device]) -> dict[str, str]:
         return holders_of(devices)

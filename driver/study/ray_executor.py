@@ -5,6 +5,7 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from ...core.errors import FleettuneError
 from ...core.probe import ProbePlan
 from ...core.trial import Trial
 from ...workers.engines.session import EngineSession
+from ..threads import in_thread
 from . import events as ev
 from .blame import Blame
 from .executor import Report, launch_report, probe_report
@@ -38,7 +40,6 @@ class _Launch:
     worked: bool = False
     """It has finished a probe, and not failed."""
     ended: threading.Event = field(default_factory=threading.Event)
-    released: threading.Event = field(default_factory=threading.Event)
 
 
 class RayExecutor:
@@ -48,9 +49,10 @@ class RayExecutor:
         self._owner = owner
         self._nodes = nodes
         self._launches: dict[str, _Launch] = {}
+        self._holds: dict[str, Future[None]] = {}
         self._blame: dict[str, Blame] = {}
         self._notes: set[str] = set()
-        self._reports: queue.SimpleQueue[Report | Exception] = queue.SimpleQueue()
+        self._reports: queue.SimpleQueue[Report | BaseException] = queue.SimpleQueue()
 
     def start(self, order: ev.Event) -> None:
         match order:
@@ -61,7 +63,7 @@ class RayExecutor:
                 )
                 blame = self._blame.setdefault(trial.signature, Blame())
                 launch = self._launches[order.launch] = _Launch(order.launch, trial, request, blame)
-                self._in_thread(lambda: self._hold_devices(launch))
+                self._holds[launch.name] = self._in_thread(lambda: self._hold_devices(launch))
             case ev.ProbeStarted():
                 self._launches[order.launch].plans.put(order.plan)
             case ev.LaunchEnded():
@@ -75,11 +77,11 @@ class RayExecutor:
         except queue.Empty:
             self._fleet.check()
             return None
-        if isinstance(report, Exception):
+        if isinstance(report, BaseException):
             raise report
         event = report.event
         if isinstance(event, ev.DevicesReleased):
-            del self._launches[event.launch]
+            del self._launches[event.launch], self._holds[event.launch]
         elif isinstance(event, ev.EngineFailed | ev.EngineReady | ev.ProbeEnded):
             launch = self._launches.get(event.launch)
             # What an engine says while we end it is of our making.
@@ -94,9 +96,9 @@ class RayExecutor:
     def close(self) -> None:
         for launch in self._launches.values():
             self._end(launch)
-        for launch in self._launches.values():
-            launch.released.wait(self._setup.study.engine.timeouts.stop_s + CLOSE_GRACE_S)
+        self._fleet.wait(self._holds.values(), self._setup.study.engine.timeouts.stop_s + CLOSE_GRACE_S)
         self._launches.clear()
+        self._holds.clear()
 
     def _end(self, launch: _Launch) -> None:
         launch.ended.set()
@@ -105,40 +107,37 @@ class RayExecutor:
     def _tell(self, event: ev.Event) -> None:
         self._reports.put(Report(event))
 
-    def _in_thread(self, work: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                work()
-            except Exception as error:
+    def _in_thread(self, work: Callable[[], None]) -> Future[None]:
+        def pass_on_error(done: Future[None]) -> None:
+            if error := done.exception():
                 self._reports.put(error)
 
-        threading.Thread(target=run, daemon=True).start()
+        future = in_thread(work)
+        future.add_done_callback(pass_on_error)
+        return future
 
     def _hold_devices(self, launch: _Launch) -> None:
-        try:
-            lease = self._fleet.acquire(
-                launch.request,
-                prepare=self._prepare,
-                avoid=launch.blame.avoided,
-                on_wait=lambda reason: self._tell(ev.DevicesAwaited(launch=launch.name, reason=reason)),
-                give_up=launch.ended.is_set,
-            )
-            if lease is None:
-                launch.ended.wait()
-                self._tell(ev.DevicesReleased(launch=launch.name))
-                return
-            with lease:
-                self._tell(ev.DevicesGranted(launch=launch.name, grant=lease.grant))
-                # In a thread of its own, so that the release need not wait for a launch or a probe.
-                self._in_thread(lambda: self._run_engine(launch, lease))
-                launch.ended.wait()
-            if launch.worked:
-                self._fleet.report_launch(lease.grant.node_id, None)
-                if (suspect := launch.blame.acquit()) and suspect[0] != lease.grant.node_id:
-                    self._blame_node(*suspect)
-            self._tell(ev.DevicesReleased(launch=launch.name, shared_with=lease.grant.shared_with))
-        finally:
-            launch.released.set()
+        lease = self._fleet.acquire(
+            launch.request,
+            prepare=self._prepare,
+            avoid=launch.blame.avoided,
+            on_wait=lambda reason: self._tell(ev.DevicesAwaited(launch=launch.name, reason=reason)),
+            give_up=launch.ended.is_set,
+        )
+        if lease is None:
+            launch.ended.wait()
+            self._tell(ev.DevicesReleased(launch=launch.name))
+            return
+        with lease:
+            self._tell(ev.DevicesGranted(launch=launch.name, grant=lease.grant))
+            # In a thread of its own, so that the release need not wait for a launch or a probe.
+            self._in_thread(lambda: self._run_engine(launch, lease))
+            launch.ended.wait()
+        if launch.worked:
+            self._fleet.report_launch(lease.grant.node_id, None)
+            if (suspect := launch.blame.acquit()) and suspect[0] != lease.grant.node_id:
+                self._blame_node(*suspect)
+        self._tell(ev.DevicesReleased(launch=launch.name, shared_with=lease.grant.shared_with))
 
     def _prepare(self, node: Node) -> None:
         try:

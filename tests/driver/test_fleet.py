@@ -1,8 +1,6 @@
 """On a real Ray of several nodes. The tests share it, and each leaves every device free."""
 
 import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,21 +12,9 @@ from fleettune.core.errors import InputError
 from fleettune.driver.fleet import open_fleet
 from fleettune.workers.seat import Seat
 from support.process_trees import Tenant, processes, survivors
-from support.ray_cluster import TESTS, RayCluster, gpus_asked_of_autoscaler, wait_for
+from support.ray_cluster import RayCluster, gpus_asked_of_autoscaler, wait_for
 
 pytestmark = pytest.mark.live
-
-OTHER_JOB = """
-import sys, time
-from fleettune.core.devices import DeviceRequest
-from fleettune.driver.fleet import open_fleet
-from support.process_trees import Tenant
-with open_fleet(sys.argv[1]) as fleet:
-    lease = fleet.acquire(DeviceRequest(owner="other job", purpose="trial 1", count=4))
-    lease.open(Tenant)
-    print(*lease.call("start"), flush=True)
-    time.sleep(300)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +61,7 @@ def test_work_runs_on_the_node_as_the_user_and_is_booked_with_ray(fleet, ray):
     (node,) = fleet.nodes()
     assert (node.hostname, len(node.devices), node.cpus) == ("big", 4, 4)
     assert fleet.call(node.id, os.getenv, "HOME") == str(Path.home())
+    assert fleet.call(node.id, os.nice, 0) == os.nice(0)
     with fleet.acquire(request(count=3)) as lease:
         lease.open(Tenant)
         env = lease.call("environment")
@@ -122,6 +109,19 @@ def test_a_slow_preparation_holds_no_device(fleet, monkeypatch):
     assert prepared == ["big"]
 
 
+def test_a_node_is_prepared_while_it_drains_and_declined_if_that_fails(fleet, threads):
+    prepared = []
+    with fleet.acquire(request("first")):
+        waiting = threads.submit(fleet.acquire, request(count=4), prepare=prepared.append)
+        wait_for(lambda: prepared)
+    waiting.result(60).release()
+    assert len(prepared) == 1
+
+    with pytest.raises(DeviceBusy, match=r"big cannot be used: On big: IsADirectoryError"):
+        fleet.acquire(request("unlucky"), prepare=lambda node: fleet.call(node.id, Path("/").read_text))
+    fleet.acquire(request("other")).release()
+
+
 def test_release_cuts_a_call_short(fleet, threads, tmp_path):
     with fleet.acquire(request()) as lease:
         lease.open(Tenant)
@@ -166,18 +166,6 @@ def test_a_killed_allocator_is_rebuilt_with_its_grants(fleet, ray, threads):
         waiting = wait_in_line(threads, fleet, request("second"), "held by first")
         assert [held.owner for held in fleet.snapshot().held] == ["first"]
     waiting.result(60).release()
-
-
-def test_a_killed_driver_leaves_no_engine_and_loses_its_grant(cluster, fleet, threads):
-    command, env = [sys.executable, "-c", OTHER_JOB, cluster.address], os.environ | {"PYTHONPATH": str(TESTS)}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE) as job:
-        try:
-            watched = processes(map(int, job.stdout.readline().split()))
-            waiting = wait_in_line(threads, fleet, request(), "held by other job")
-        finally:
-            job.kill()
-    with waiting.result(90):
-        assert survivors(watched) == []
 
 
 def test_nodes_join_fail_and_leave(cluster, fleet, threads, capfd):

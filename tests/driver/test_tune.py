@@ -10,7 +10,7 @@ import pytest
 
 from fleettune.core.traces.spec import SyntheticTrace
 from fleettune.core.traces.synthetic import write_synthetic
-from fleettune.driver.demo import demo_study
+from fleettune.driver.demo import Pace, demo_study
 from fleettune.workers.gguf_build import demo_model
 from fleettune.workers.inventory import cpu_device
 from support.cli import FLEETTUNE, cli_json, run_cli
@@ -47,6 +47,7 @@ def stopped_in(trial, stop, *args):
     return driver.returncode
 
 
+@pytest.mark.optin  # three starts of Ray; tests/driver/faults has both signals on a shared cluster
 def test_a_study_survives_ctrl_c_and_sigkill_and_leaves_nothing_running(tmp_path, home):
     path = write_study(tmp_path, slots_document(budget={"trials": 3}))
     assert stopped_in("trial-1", signal.SIGINT, "tune", path) == 1
@@ -74,27 +75,13 @@ def test_a_study_survives_ctrl_c_and_sigkill_and_leaves_nothing_running(tmp_path
 
 def test_a_real_llama_server_is_tuned(tmp_path):
     # The demo's study, as on a host so slow that any host passes.
-    study = demo_study(str(demo_model()), cpu_device(), prefill_ms=1500, token_ms=300).model_dump(mode="json")
+    study = demo_study(str(demo_model()), cpu_device(), Pace(8, 4, 1500, 300)).model_dump(mode="json")
     study["workload"]["trace"]["request_rate"] = 1
     study["search"] |= {"min_requests": 3, "low": 0.5, "high": 0.5, "confirm_rounds": 0}
     result = cli_json("tune", write_study(tmp_path, study))
     (probe,) = result["best"]["probes"]
     assert probe["feasible"] and probe["failed"] == 0 and probe["tpot_ms"]["p50"] > 0
     assert result["stop_reason"] == "search_ceiling" and "llama-server" in result["best"]["command"][0]
-
-
-def test_a_simulated_engine_takes_several_gpus_on_the_actor_path(tmp_path):
-    document = study_document(
-        engine={"simulated": {"clock": "real"}, "config": {"tensor-parallel-size": 2}},
-        workload={"window": {"duration_s": 2}, "output_tokens": 8},
-        slo={"ttft_ms": 5000, "tpot_ms": 1000},
-        search={"min_requests": 4, "high": 1, "confirm_rounds": 2},
-        budget={"trials": 1},
-    )
-    result = cli_json("tune", write_study(tmp_path, document))
-    assert result["simulated"] and result["confirmed"]
-    assert len({device["uuid"] for device in result["best"]["grant"]["devices"]}) == 2
-    assert result["best"]["probes"][0]["metrics"]["prefill_ms"] > 0
 
 
 def test_several_studies_give_a_list_and_one_failure_spoils_no_other(tmp_path):

@@ -2,10 +2,8 @@
 
 import json
 import subprocess
-from concurrent.futures import Future
 from contextlib import ExitStack
 from itertools import count
-from threading import Thread
 
 import psutil
 
@@ -13,6 +11,7 @@ from fleettune.cluster.eligibility import all_devices
 from fleettune.cluster.ledger.connect import open_ledger
 from fleettune.core.spec import Study
 from fleettune.driver import tuning
+from fleettune.driver.threads import in_thread
 
 from .cli import FLEETTUNE
 from .invariants import WARM_UP_REQUESTS, check_grants, check_nothing_is_left, check_study
@@ -20,6 +19,8 @@ from .ray_cluster import wait_for
 from .studies import slots_document, write_study
 
 FIRST_PROBE_REQUESTS = 4
+RUN_AGAIN = [("interrupted", 1), ("done", 2)]
+"""The `states` of a study that met one fault while its engine was paused."""
 _names = count(1)
 
 
@@ -40,19 +41,6 @@ def witnessed_document(witness, name, **sections):
     return document | {key: document[key] | value for key, value in sections.items()}
 
 
-def in_thread(work, *args, **options):
-    future = Future()
-
-    def run():
-        try:
-            future.set_result(work(*args, **options))
-        except Exception as error:
-            future.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    return future
-
-
 class Rig(ExitStack):
     def __init__(self, folder, address, ledger_url, fleet=None):
         """`fleet` is this process's view of the cluster, if it has one."""
@@ -71,7 +59,10 @@ class Rig(ExitStack):
     def tune(self, *documents):
         """In this process. The future gives a list of results."""
         studies = [Study.model_validate(document) for document in documents]
-        return in_thread(tuning.tune_many, studies, ray=self.address, ledger=self.ledger_url)
+        return in_thread(lambda: tuning.tune_many(studies, ray=self.address, ledger=self.ledger_url))
+
+    def resume(self, name):
+        return in_thread(lambda: tuning.resume(name, ray=self.address, ledger=self.ledger_url))
 
     def command(self, verb, target):
         """In a process of its own. `target` is a study's document, or its name."""

@@ -1,5 +1,6 @@
 """Faults and placement in studies on one Ray of two nodes. Each test ends with the same invariants."""
 
+import os
 import signal
 import time
 from contextlib import ExitStack
@@ -17,17 +18,17 @@ from fleettune.core.spec import Study
 from fleettune.driver import results, tuning
 from fleettune.driver.fleet import open_fleet
 from fleettune.driver.study.job import StudyJob
+from fleettune.driver.threads import in_thread
 from support.invariants import engines
 from support.ray_cluster import RayCluster, gpus_asked_of_autoscaler, wait_for
 from support.redis_server import RedisServer
-from support.rig import Rig, actor_of, in_thread, node_of, states
+from support.rig import RUN_AGAIN, Rig, actor_of, node_of, states
 from support.small_disk import can_mount, filled, on_small_disk
+from support.studies import study_document
 
 pytestmark = pytest.mark.live
 
 GPUS = "H100:2:79.6"
-DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
-RUN_AGAIN = [("interrupted", 1), ("done", 2)]
 needs_mount = pytest.mark.skipif(not can_mount(), reason="needs a mount namespace for a small disk")
 
 
@@ -57,13 +58,8 @@ def fleet(cluster):
 
 
 @pytest.fixture
-def redis(tmp_path):
-    with RedisServer(tmp_path / "redis", *DURABLE) as server:
-        yield server
-
-
-@pytest.fixture
 def rig(tmp_path, cluster, fleet, redis):
+    cluster.start_nodes(*{"a", "b"} - {node.hostname for node in fleet.nodes()})
     for node in fleet.nodes():
         fleet.report_launch(node.id, None)  # forgets the faults of earlier tests
     with Rig(tmp_path, cluster.address, redis.url, fleet) as rig:
@@ -95,17 +91,20 @@ def test_sigkill_of(rig, victim):
     assert study.trials[0].grant.hostname != study.trials[1].grant.hostname
 
 
-def test_sigkill_of_the_raylet(rig, cluster):
-    run, engine = paused_study(rig)
-    cluster.kill_raylet(node := node_of(engine))
-    try:
-        run.result(120)
-        wait_for(lambda: node not in [each.hostname for each in rig.fleet.nodes()])
-        assert engines(rig.witness) == []
-    finally:
-        cluster.start_nodes(node)
+def test_ctrl_c_and_resume_repeat_no_finished_trial(rig):
+    rig.pause_in_second_probe()
+    driver = rig.command("tune", rig.study(search={"parallel": 2}, budget={"trials": 2}))
+    (name,) = rig.names
+    rig.paused_engine()
+    wait_for(lambda: rig.events(name, "devices_released"), 120)
+    os.killpg(driver.pid, signal.SIGINT)
+    assert driver.wait(120) == 1 and "Traceback" not in driver.said
+    assert engines(rig.witness) == []
+    (before,) = rig.check()
+    assert (before.state, sorted(states(before))) == ("interrupted", sorted(RUN_AGAIN))
+    rig.resume(name).result(120)
     (study,) = rig.check()
-    assert (study.state, states(study)) == ("done", RUN_AGAIN)
+    assert (study.state, study.trials[:2], states(study)[2:]) == ("done", before.trials, RUN_AGAIN[1:])
 
 
 def test_sigkill_of_the_driver_and_two_that_resume(rig):
@@ -120,7 +119,7 @@ def test_sigkill_of_the_driver_and_two_that_resume(rig):
     assert (killed.state, states(killed)) == ("interrupted", RUN_AGAIN[:1])
 
     rig.pause_in_second_probe()  # so that the winner still holds the study when the other asks
-    rivals = [in_thread(tuning.resume, name, ray=rig.address, ledger=rig.ledger_url) for _ in range(2)]
+    rivals = [rig.resume(name) for _ in range(2)]
     (loser,) = wait_for(lambda: [rival for rival in rivals if rival.done()])
     assert "is held by process" in str(loser.exception())
     rig.paused_engine()
@@ -140,7 +139,7 @@ def test_a_stale_driver_cannot_write(rig, redis):
     wait_for(lambda: psutil.Process(stale.pid).status() == psutil.STATUS_STOPPED)
     rig.unpause()  # its probe ends, and it has a result to write
     redis.client.hset(run_keys(name)[0], "lease_until", 0)  # as half a minute would
-    assert tuning.resume(name, ray=rig.address, ledger=rig.ledger_url).state == "done"
+    assert rig.resume(name).result(120).state == "done"
     written = rig.ledger.entries(name)
     stale.send_signal(signal.SIGCONT)
     assert stale.wait(120) == 1 and "no longer holds" in stale.said and "Traceback" not in stale.said
@@ -176,7 +175,7 @@ def test_a_ledger_that_stays_away_leaves_the_study_interrupted(rig, redis):
     rig.pause_in_second_probe()
     checked = tuning.check_study(Study.model_validate(rig.study()))
     with open_ledger(redis.url, Timing(lease_s=1, outage_s=0.5)) as store:
-        run = in_thread(tuning.run_jobs, store, [StudyJob.new(store, checked)], rig.address, None)
+        run = in_thread(lambda: tuning.run_jobs(store, [StudyJob.new(store, checked)], rig.address, None))
         rig.paused_engine()
         redis.kill()
         rig.unpause()
@@ -201,7 +200,7 @@ def test_the_ledgers_disk_fills(tmp_path, cluster, fleet):
             assert "cannot write to its disk" in str(run.exception(120))
         wait_for(lambda: rig.ledger.summary(rig.names[0]).state == "interrupted")
         assert states(rig.check()[0]) == RUN_AGAIN[:1]
-        tuning.resume(rig.names[0], ray=rig.address, ledger=redis.url)
+        rig.resume(rig.names[0]).result(120)
         assert states(rig.check()[0]) == RUN_AGAIN
 
 
@@ -263,3 +262,28 @@ def test_a_study_asks_the_autoscaler_for_its_first_node_and_can_be_cancelled_mea
     run.result(60)
     assert rig.check()[0].state == "cancelled"
     wait_for(lambda: gpus_asked_of_autoscaler() == 0)
+
+
+def test_a_simulated_engine_takes_several_gpus_on_the_actor_path(rig):
+    document = study_document(
+        engine={"simulated": {"clock": "real"}, "config": {"tensor-parallel-size": 2}},
+        workload={"window": {"duration_s": 1}, "output_tokens": 8},
+        slo={"ttft_ms": 50_000, "tpot_ms": 10_000},
+        search={"min_requests": 3, "high": 1, "confirm_rounds": 2},
+        budget={"trials": 1},
+    )
+    (study,) = rig.tune(document).result(180)
+    assert study.simulated and study.confirmed
+    assert len({device.uuid for device in study.best.grant.devices}) == 2
+    assert study.best.probes[0].metrics.prefill_ms > 0
+    rig.check()
+
+
+def test_sigkill_of_the_raylet(rig, cluster):
+    """Last, so that its node need not be started again."""
+    run, engine = paused_study(rig)
+    cluster.kill_raylet(node := node_of(engine))
+    run.result(120)
+    wait_for(lambda: node not in [each.hostname for each in rig.fleet.nodes()])
+    (study,) = rig.check()
+    assert (study.state, states(study)) == ("done", RUN_AGAIN)
