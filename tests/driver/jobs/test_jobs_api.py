@@ -123,10 +123,13 @@ def test_plain_ray_job_submit_refuses_the_embedded_ledger_and_resumes_a_killed_d
 def test_cancel_stop_and_resume_work_through_the_jobs_address(with_a_node, tmp_path):
     cluster, api = with_a_node, JobsApi(with_a_node.jobs_url)
     remote = {"env": os.environ | {"RAY_ADDRESS": cluster.jobs_url}}
-    path = write_study(tmp_path, slots_document(name="long"))
+    # The engine does not come up until the gate opens, so the study cannot end too soon.
+    gated = ["sh", "-c", f'until [ -e {tmp_path}/gate ]; do sleep 0.1; done; exec "$@"', "-"]
+    engine = {"argv": [*gated, *slots_document()["engine"]["argv"]], "tune": {"slots": [1]}}
+    path = write_study(tmp_path, slots_document(name="long", engine=engine))
     (run,) = cli_json("submit", path, "--ledger", cluster.ledger_url, **remote)
     assert results.status("long", ledger=cluster.direct).state in ("queued", "running")
-    trial_started(cluster, "long")
+    wait_for(lambda: results.status("long", ledger=cluster.direct).state == "running", 120)
     cli_json("cancel", run["job_id"], **remote)
     assert ended(cluster, run["job_id"]).status == "SUCCEEDED"
     assert [each["state"] for each in cli_json("list", **remote) if each["name"] == "long"] == ["cancelled"]
@@ -142,6 +145,7 @@ def test_cancel_stop_and_resume_work_through_the_jobs_address(with_a_node, tmp_p
     path.write_text(text.replace("450", "451"))
     assert "has changed" in run_cli("resume", "long", **remote).stderr
     path.write_text(text)
+    (tmp_path / "gate").touch()
     (last,) = cli_json("resume", "--all", **remote)
     assert ended(cluster, last["job_id"]).status == "SUCCEEDED"
     assert cli_json("status", "long", **remote)["state"] == "done"
