@@ -56,6 +56,15 @@ RayOption = Annotated[
         "--ray", envvar="RAY_ADDRESS", is_eager=True, help="Ray address, in place of the embedded cluster."
     ),
 ]
+AnyRayOption = Annotated[
+    str | None,
+    typer.Option(
+        "--ray",
+        envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"],
+        is_eager=True,
+        help="HOST:PORT to work from this machine, or a Jobs address to have the head do it.",
+    ),
+]
 JobsOption = Annotated[
     str | None,
     typer.Option(

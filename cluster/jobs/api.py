@@ -70,7 +70,7 @@ class JobsApi:
 
     def job(self, job: str) -> JobInfo | None:
         found = self._json("GET", _path(job))
-        return None if found is None else JobInfo.model_validate(found)
+        return JobInfo.model_validate(found) if isinstance(found, dict) else None
 
     def jobs(self) -> list[JobInfo]:
         """Those submitted through this API since the head started, oldest first."""

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ..terminal import JsonFlag, LedgerOption, RayOption, emit, say, show
+from ..terminal import AnyRayOption, JsonFlag, LedgerOption, emit, say, show
 from .jobs import PipFlag
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ _STYLES = {"ok": None, "warning": "yellow", "error": "red"}
 
 @app.command()
 def doctor(
-    pip: PipFlag = False, ray: RayOption = None, ledger: LedgerOption = None, as_json: JsonFlag = False
+    pip: PipFlag = False, ray: AnyRayOption = None, ledger: LedgerOption = None, as_json: JsonFlag = False
 ) -> None:
     """Check the ledger, Ray and every node. Exits with status 1 if anything would stop a study."""
     from ..doctor import doctor

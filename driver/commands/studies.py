@@ -12,6 +12,7 @@ from ...cluster.jobs.inside import this_job
 from ...core.errors import InputError
 from ..run_display import show_runs, show_submitted, show_summaries
 from ..terminal import (
+    AnyRayOption,
     JobsOption,
     JsonFlag,
     LedgerOption,
@@ -96,14 +97,7 @@ def resume(
     retries: RetriesOption = 3,
     driver_memory_gib: MemoryOption = 0.5,
     pip: PipFlag = False,
-    ray: Annotated[
-        str | None,
-        typer.Option(
-            envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"],
-            is_eager=True,
-            help="Ray address. With a Jobs address the runs are submitted, and this returns at once.",
-        ),
-    ] = None,
+    ray: AnyRayOption = None,
     ledger: LedgerOption = None,
     as_json: JsonFlag = False,
 ) -> None:

@@ -77,7 +77,10 @@ def ray_job(cluster, folder, job, *arguments):
 
 def test_a_study_is_submitted_followed_and_read_with_only_the_jobs_address(cluster, tmp_path, caplog):
     address = cluster.jobs_url
-    (run,) = submit([write_study(tmp_path, study_document(**QUICK))], ray=address, ledger=cluster.direct)
+    files = [write_study(tmp_path, study_document(**QUICK))]
+    with pytest.raises(InputError, match="needs a ledger that outlives it"):
+        submit(files, ray=address)
+    (run,) = submit(files, ray=address, ledger=cluster.direct)
     assert "Persistence is off" in caplog.text
     log = logs(run.job_id, ledger=address, follow=True)
     assert "[chat] trial-1" in "\n".join(log.lines) and ended(cluster, run.job_id).status == "SUCCEEDED"
