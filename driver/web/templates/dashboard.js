@@ -3,6 +3,7 @@
 
 const EVERY_MS = 2000;
 const PATIENCE_MS = 30000;
+const REFUSAL_MS = 20000;
 const byId = (id) => document.getElementById(id);
 const parts = (page) => [...page.querySelectorAll("[data-live]")];
 
@@ -14,6 +15,7 @@ let clockAheadMs = 0;
 let pointerDown = false;
 let timer;
 let request;
+let refusalTimer;
 
 function show(banner, text) {
   banner.textContent = text;
@@ -98,6 +100,7 @@ async function refresh() {
 }
 
 async function post(path, body) {
+  clearTimeout(refusalTimer);
   show(byId("refusal"), "");
   const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
   try {
@@ -105,6 +108,7 @@ async function post(path, body) {
     return true;
   } catch (error) {
     show(byId("refusal"), error.message);
+    refusalTimer = setTimeout(show, REFUSAL_MS, byId("refusal"), "");
     return false;
   } finally {
     refresh();

@@ -49,6 +49,7 @@ def test_import_then_a_check_for_cron(tmp_path):
 def test_fit_takes_a_relative_path_and_says_where_its_verdict_is_from(tmp_path, monkeypatch):
     write_gguf(tmp_path / "m.gguf")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fleettune.workers.bench.fitting.fit_program", lambda: None)
     fits = [bench_fit("m.gguf", memory_gib=size)[0] for size in (8, 0.42, 0.1)]
     assert [(fit.verdict, fit.source) for fit in fits] == [
         (each, "header") for each in ("FITS", "TIGHT", "OVER")

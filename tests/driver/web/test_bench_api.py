@@ -110,7 +110,8 @@ def test_the_real_server_runs_a_job(tmp_path):
                 ).raise_for_status()
                 while (event := json.loads(channel.recv(120)))["state"] in ("queued", "running"):
                     pass
-            assert (event["error"], event["report"]["gpu_name"]) == (None, "L4")
+            assert event["error"] is None
+            assert (event["job"], event["report"]["gpu_name"]) == ("api", "L4")
             assert httpx.get(f"{url}{BENCH}/list", timeout=60, trust_env=False).json() == [event["report"]]
         finally:
             server.terminate()
