@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from ...core.confirmation import conclude
 from ...core.outcomes import Outcomes, Playback, Status
 from ...core.probe import Probe, Verdict
 from ...core.record import Record
@@ -34,7 +35,7 @@ class Rescored(Record):
     slo: Slo
     conclusion: str
     best: int | None
-    """The trial that is known to hold the highest rate."""
+    """The trial that is known to hold the highest rate, unless the baseline matched it in confirmation."""
     could_be_better: list[int]
     """Trials whose probes do not rule out a higher rate than that."""
     trials: list[Bracket]
@@ -57,17 +58,39 @@ def rescore(evidence: Evidence, slo: Slo) -> Rescored:
         for each in brackets.values()
         if each is not leader and (each.below or float("inf")) > to_beat
     ]
+    rounds = [
+        _bracket(evidence, study, turn, trial.id).replace(round=turn.round)
+        for trial in done
+        for turn in evidence.turns(trial)
+    ]
+    conclusion = _conclusion(leader, rivals, result.unit)
+    chosen = _after_confirmation(best.id, rounds, study) if best else None
+    if best and chosen != best.id:
+        conclusion += f" In confirmation it does not beat the baseline, trial {chosen}, which wins."
     return Rescored(
         slo=slo,
-        conclusion=_conclusion(leader, rivals, result.unit),
-        best=best.id if best else None,
+        conclusion=conclusion,
+        best=chosen,
         could_be_better=rivals,
         trials=list(brackets.values()),
-        rounds=[
-            _bracket(evidence, study, turn, trial.id).replace(round=turn.round)
-            for trial in done
-            for turn in evidence.turns(trial)
-        ],
+        rounds=rounds,
+    )
+
+
+def _after_confirmation(leader: int, rounds: list[Bracket], study: Study) -> int:
+    """Where every round still has a score, they decide between leader and baseline as they did in the study."""
+    rates: dict[int, list[float | None]] = {}
+    for each in rounds:
+        rates.setdefault(each.trial, []).append(each.at_least)
+    count = min(map(len, rates.values()), default=0)
+    if leader not in rates or count < 2 or any(each.known != "resolved" for each in rounds):
+        return leader
+    paired = {trial: scores[:count] for trial, scores in rates.items()}
+    # The baseline is the earlier trial.
+    return (
+        conclude(paired, max(paired), study.search.tolerance, False).recommended.trial
+        if leader == max(paired)
+        else leader
     )
 
 
@@ -127,8 +150,7 @@ def describe_bracket(bracket: Bracket) -> str:
 def _conclusion(leader: Bracket | None, rivals: list[int], unit: str) -> str:
     if leader is None:
         return "No stored probe passes under this SLO. The probes cannot tell whether any config would."
-    claim = f"Trial {leader.trial} {'leads' if rivals else 'is the best of those tried'}, and holds"
-    claim += f" {describe_bracket(leader)} {unit}."
+    claim = f"Trial {leader.trial} leads those tried, and holds {describe_bracket(leader)} {unit}."
     if not rivals:
         return claim
     more = f" and {len(rivals) - _NAMED} more" if len(rivals) > _NAMED else ""

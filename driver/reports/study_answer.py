@@ -37,6 +37,8 @@ def answer(report: StudyReport) -> Section:
     blocks.append(Figures(_figures(report)))
     if report.closest:
         blocks.append(Text(f"Closest: {describe_closest(report.closest)}"))
+    elif not report.best and (failure := next(filter(None, (each.failure for each in report.trials)), None)):
+        blocks.append(Text(f"The first failure ({failure.kind}): {failure.message}", "bad"))
     if best := report.best:
         if not report.confirmed:
             blocks.append(Text(UNCONFIRMED, "warn"))
@@ -88,11 +90,8 @@ def _config(report: StudyReport, best: Trial) -> list[Block]:
 
     baseline = report.baseline
     if baseline is None or best.is_baseline:
-        return [
-            Text(
-                f"Trial {best.id}, on {counted(best.gpus, report.device_noun)}: {describe_config(best.config)}"
-            )
-        ]
+        devices = counted(best.gpus, report.device_noun)
+        return [Text(f"The config is trial {best.id}'s, on {devices}: {describe_config(best.config)}")]
     rows: Rows = []
     for flag in best.config | baseline.config:
         before, after = shown(baseline, flag), shown(best, flag)

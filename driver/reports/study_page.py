@@ -19,10 +19,11 @@ def study_document(report: StudyReport) -> Document:
         report.facts.device.kind if report.facts else None,
         describe_time(report.started_at),
     ]
+    labels = report.labels + ["no winner"] * (report.state == "done" and not report.best)
     return Document(
         title=report.name,
         subtitle=" · ".join(filter(None, subtitle)),
-        badges=[state_badge(report.state), *(Cell(label, "warn") for label in report.labels)],
+        badges=[state_badge(report.state), *(Cell(label, "warn") for label in labels)],
         sections=[
             study_answer.answer(report),
             study_answer.under_another_slo(report),
@@ -42,7 +43,7 @@ def study_document(report: StudyReport) -> Document:
 
 def _search(report: StudyReport) -> Section:
     blocks: list[Block] = []
-    if any(trial.state != "running" for trial in report.trials):
+    if any(trial.request_rate_per_gpu for trial in report.trials):
         blocks.append(Charts([study_charts.progress_chart(report)]))
     if report.stop_reason:
         blocks.append(Text(f"Stopped ({report.stop_reason}): {report.stop_evidence}", "quiet"))

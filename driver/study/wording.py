@@ -74,8 +74,13 @@ def describe_probe(probe: Probe) -> str:
 
 
 def describe_closest(trial: Trial) -> str:
-    nearest = max(trial.probes, key=lambda probe: (probe.feasible, probe.pass_rate or 0), default=None)
-    how = describe_probe(nearest) if nearest and not trial.request_rate_per_gpu else describe_score(trial)
+    nearest = max(
+        trial.probes,
+        key=lambda probe: (probe.feasible, probe.pass_rate or 0, -probe.request_rate),
+        default=None,
+    )
+    scored = f"{describe_score(trial)} in the search"
+    how = describe_probe(nearest) if nearest and not trial.request_rate_per_gpu else scored
     return f"trial {trial.id} ({describe_config(trial.config)}), at {how}"
 
 

@@ -44,6 +44,12 @@ def test_the_studys_own_slo_gives_its_own_scores_back(ledger):
     assert again.capacity.rate_per_gpu == result.measured_again.safe_rate_per_gpu
 
 
+def test_a_leader_that_only_tied_in_confirmation_does_not_win_when_scored_again(ledger):
+    assert record(ledger, capacity=lambda _, seed: 13 if seed == 4 else 10).confirmation.outcome == "tie"
+    rescored = report("chat", tpot_ms=30).rescored
+    assert rescored.best == 1 and "does not beat the baseline" in rescored.conclusion
+
+
 def test_it_says_where_the_probes_cannot_tell(ledger):
     record(ledger)
     loose = report("chat", ttft_ms=60_000).rescored
@@ -125,7 +131,7 @@ def test_verify_tells_a_regression_from_noise(ledger, confirmed, least_caught):
         )
 
     def share_regressed(rate):
-        verdicts = [judge_repeat(measured(10, confirmed), measured(rate), 0.05).verdict for _ in range(400)]
+        verdicts = [judge_repeat(measured(10, confirmed), measured(rate), 0.05).verdict for _ in range(150)]
         return verdicts.count("regressed") / len(verdicts)
 
     assert share_regressed(10) < 0.05

@@ -5,13 +5,16 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
+from typer.testing import CliRunner
 
 from fleettune.cluster.ledger.connect import open_ledger
 from fleettune.core.slo import Slo
 from fleettune.core.spec import Study
 from fleettune.core.traces.spec import WorkloadSpec
+from fleettune.driver.cli import app
 from fleettune.driver.exports.api import export
 from fleettune.driver.probe import probe_server
 from fleettune.workers.engines.endpoint import Endpoint, free_port
@@ -93,10 +96,11 @@ def test_report_export_and_compare_from_the_command_line(tmp_path):
         found = cli_json("report", "chat", *files, "--ttft-ms", 800, "--target-rate", 100)
         assert (found["best"]["id"], found["rescored"]["best"], found["capacity"]["gpus"]) == (2, 2, 7)
         assert found["conclusion"] in (tmp_path / "r.md").read_text("utf-8")
-        assert "cannot be told from" in run_cli("compare", "chat", "chat").stdout
-        assert run_cli("export", "chat", "-f", "vllm").stdout.endswith("max-num-seqs: 80\n")
-        refused = run_cli("report", "chat", "--csv", tmp_path / "no" / "r.csv")
-        assert (refused.returncode, "Cannot write" in refused.stderr) == (2, True)
+        run = partial(CliRunner().invoke, app)
+        assert "cannot be told from" in run(["compare", "chat", "chat"]).stdout
+        assert run(["export", "chat", "-f", "vllm"]).stdout.endswith("max-num-seqs: 80\n")
+        assert "Confirmed gain" in run(["report", "chat"]).stdout
+        assert "Cannot write" in str(run(["report", "chat", "--csv", f"{tmp_path}/no/r.csv"]).exception)
 
 
 @pytest.mark.optin

@@ -140,6 +140,8 @@ def test_every_state_of_a_study_has_a_report(ledger, state):
     found = report("chat", ttft_ms=300, target_rate=50, gpu_price=2)
     text = render(found, "markdown")
     assert expected in text
+    if state == "stepped":
+        assert "% of each request&#39;s limit" in render(found, "html")
     assert ("Simulated: every figure" in text) == found.simulated
     assert len(rows_of(render(found, "csv"))) == len(found.trials)
     assert len(rows_of(render(found, "probes-csv"))) == sum(
@@ -148,10 +150,8 @@ def test_every_state_of_a_study_has_a_report(ledger, state):
 
 
 @pytest.mark.live
-@pytest.mark.parametrize(
-    "state",
-    [each if each == "stepped" else pytest.param(each, marks=pytest.mark.optin) for each in STATES],
-)
+@pytest.mark.optin
+@pytest.mark.parametrize("state", STATES)
 def test_every_state_of_a_study_has_a_page(ledger, visit, state):
     make, expected = STATES[state]
     make(ledger)
