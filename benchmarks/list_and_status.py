@@ -33,12 +33,14 @@ FLEETTUNE = ["-m", "fleettune.driver.cli"]
 
 
 def median_s(command, repeats=5):
-    times = []
+    """Wall time, and the command's own CPU time, which a busy machine changes less."""
+    times, cpu_times = [], []
     for _ in range(repeats):
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), sum(os.times()[2:4])
         subprocess.run([sys.executable, *FLEETTUNE, *command], check=True, capture_output=True)
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        cpu_times.append(sum(os.times()[2:4]) - cpu_start)
+    return statistics.median(times), statistics.median(cpu_times)
 
 
 def imports_ray(command):
@@ -57,7 +59,7 @@ def copy_study(client, name):
 def main(studies):
     with open_redis(None) as ledger:
         trials = len(tune(Study.model_validate(STUDY)).trials)
-        alone = [median_s(command) for command in COMMANDS]
+        alone = [median_s(command)[0] for command in COMMANDS]
         for number in range(studies):
             ledger.read(lambda client, number=number: copy_study(client, f"copy-{number}"))
         delete_runs(
@@ -69,14 +71,15 @@ def main(studies):
             f"{len(ledger.names())} studies of {trials} trials and {events} events: {megabytes:.0f} MB in Redis"
         )
         for command, alone_s in zip(COMMANDS, alone, strict=True):
-            full_s = median_s(command)
+            full_s, cpu_s = median_s(command)
             ray = "IMPORTS RAY" if imports_ray(command) else "no Ray import"
             print(
-                f"{' '.join(command):<20} {full_s:.2f} s, {full_s / alone_s:.2f}× a ledger of one study; {ray}"
+                f"{' '.join(command):<20} {full_s:.2f} s ({cpu_s:.2f} s of CPU), "
+                f"{full_s / alone_s:.2f}× a ledger of one study; {ray}"
             )
     for command in COMMANDS[::2]:
         print(
-            f"{' '.join(command):<20} {median_s(command):.2f} s when it must first start the embedded server"
+            f"{' '.join(command):<20} {median_s(command, 3)[0]:.2f} s when it must first start the embedded server"
         )
 
 
