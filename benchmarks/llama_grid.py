@@ -19,7 +19,6 @@ from fleettune.core.engines.space import Space
 from fleettune.core.probe import Probe, ProbePlan
 from fleettune.core.record import Config, Record
 from fleettune.core.spec import Budget, Study
-from fleettune.core.traces.spec import WindowSpec
 from fleettune.core.traces.workload import load_workload
 from fleettune.core.trial import Trial
 from fleettune.driver.demo import demo_study, measure_host
@@ -79,10 +78,8 @@ def new_grid() -> Grid:
         "threads": sorted({max(cpus // 2, 1), cpus}),
         "flash-attn": ["off", "auto"],
     }
-    window = WindowSpec(duration_s=1.25 * study.workload.window.duration_s)
     study = study.replace(
         engine=study.engine.replace(tune=tune),
-        workload=study.workload.replace(window=window),
         search=study.search.replace(tolerance=TOLERANCE, confirm_rounds=0, low=0.4),
         budget=Budget(trials=12),
     )
@@ -94,11 +91,14 @@ def measure(path: Path, minutes: float) -> None:
     grid = Grid.model_validate_json(path.read_bytes()) if path.exists() else new_grid()
     setup = grid.setup(sequential=False)
     due = [config for config in setup.space.configs() if setup.space.signature(config) not in grid.measured]
-    while due and time.monotonic() < deadline:
+    due.sort(key=lambda config: "flash-attn" in config)
+    while due:
         found = _measured(setup, due.pop(0))
         grid.measured[setup.space.signature(found.config)] = found
         path.write_text(json.dumps(grid.model_dump(mode="json")))
         print(found.config, f"holds load {found.held:.2f}; {len(due)} configs are left", flush=True)
+        if time.monotonic() > deadline:
+            break
 
 
 def _measured(setup: Setup, config: Config) -> Measured:

@@ -6,8 +6,9 @@ FOLDER holds `vllm_gpu_latency.csv` (the vLLM rows of silicon_sample.csv in ai-d
 Apache-2.0) and `runs/NAME/{meta.json,requests.jsonl}` (from casys-kaist/LLMServingSim, MIT).
 
 The table gives neither scheduler flags nor the statistic behind a latency. This assumes vLLM's defaults,
-means, and clients that start together and each send five requests in turn. Communication costs keep their
-priors throughout. `--staggered` was added after the errors had been seen, to show what that start costs.
+means, and clients that start together and each send ten requests in turn, the number that
+aiconfigurator's own TTFT estimate assumes. Communication costs keep their priors throughout. That number
+and `--staggered` were both chosen after errors had been seen with five.
 """
 
 import argparse
@@ -39,7 +40,7 @@ from fleettune.core.spec import Study
 
 Floats = NDArray[np.float64]
 
-REQUESTS_PER_CLIENT = 5
+REQUESTS_PER_CLIENT = 10
 FEWEST_ROWS = 5
 DEVIATIONS = np.array([0.25, 0.05])
 """TTFT and TPOT, in logarithms."""

@@ -7,5 +7,3 @@ class Precedent(Record):
     study: str
     config: Config
     """This study's baseline, with the earlier winner's values for the knobs that this study searches."""
-    request_rate_per_gpu: float
-    """On the earlier study's traffic. It only says where to start probing."""

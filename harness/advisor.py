@@ -19,7 +19,7 @@ WORST_FORECAST = 0.25
 WORTH_A_TRIAL = 0.15
 """The chance of beating the incumbent."""
 PRIOR_DEVIATION = 0.25
-_MOST_TRIALS = 10
+_MOST_TRIALS = 8
 _MOST_GOALS = 12
 _NORMAL = NormalDist()
 

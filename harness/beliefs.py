@@ -60,7 +60,7 @@ class Beliefs:
         batching = np.array([point.batching for point in every]) * _PER_DOUBLING
         same = (topologies[:, None] == topologies).all(axis=2)
         alike = np.exp(-np.abs(batching[:, None] - batching).sum(axis=2))
-        self._means = np.array([point.log_rate for point in every])
+        self._means = np.array([point.log_rate for point in every], float)
         self._covariances = _COMMON**2 + _TOPOLOGY**2 * same + _BATCHING**2 * alike * (1 + same) / 2
         for point, trial in trials:
             low, high = (

@@ -57,7 +57,7 @@ class CalibratedModel:
         """Mean relative error of the fitted probes' TTFT and TPOT percentiles. None with no probes."""
         self.search = CapacitySearch(replays)
         self._space = space
-        surpluses = [_kv_surplus_bytes(space, trial) for trial in _telling_trials(space, trials)]
+        surpluses = [_kv_surplus_bytes(space, trial) for trial in _telling_trials(space, trials) or trials]
         self._kv_surplus_bytes = median([surplus for surplus in surpluses if surplus is not None] or [0.0])
 
     def capacity(self, config: Config) -> float:
@@ -94,7 +94,7 @@ class _Replayable:
         replay = Replay(
             case.deployment, costs, self.traffic, pace=repeat(1 / self.speedup), speedup=self.speedup
         )
-        end_s = float(self.traffic.schedule.requests.at_s[-1]) if case.cancelled else np.inf
+        end_s = self.traffic.schedule.duration_s if case.cancelled else np.inf
         replay.play(end_s)
         outcomes = replay.outcomes(end_s, Status.CANCELLED)
         prefill_ms = replay.metrics(end_s).prefill_ms
@@ -130,7 +130,11 @@ def _fitted(space: Space, workload: Workload, cases: tuple[_Case, ...]) -> tuple
             communication=any(case.deployment.gpus > 1 for case in cases),
             rounds=3,
         )
-        error = float(np.expm1(np.nanmean(np.abs(log_errors(costs, sketch=False)[:, :4]))))
+        # A replay that gives no latency where the probe did is as wrong as can be.
+        measured = ~np.isnan(np.array([case.measured_ms[:4] for case in cases], float))
+        error = float(
+            np.expm1(np.nan_to_num(np.abs(log_errors(costs, sketch=False)[:, :4]), nan=1)[measured].mean())
+        )
     least_s = next((case.held_s for case in cases if case.held_s), 0)
     return error, Replays(study, workload, costs, MOST_REQUESTS, least_s)
 

@@ -1,6 +1,7 @@
 """The candidates that the validator lets through. Whatever ranks them chooses from these."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from ..core.record import Config
 from .advisor import WORTH_A_TRIAL, Advice, Advisor
@@ -8,8 +9,6 @@ from .candidates import Candidate, Tier, candidates
 from .history import History
 from .validator import Move, Rejection, Validator
 from .warm_start import towards_precedents
-
-MOST_ADVISED = 3
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def options(history: History) -> Options:
     validator = Validator(history, advisor.needs_all)
     allowed: dict[str, tuple[Candidate, Move]] = {}
     refused = []
-    for candidate in _ranked(history, advisor):
+    for candidate in _ranked(history, advisor, validator):
         signature = history.space.signature(candidate.config)
         if signature not in allowed:
             move = validator.check(candidate.config, candidate.parent)
@@ -59,19 +58,26 @@ def options(history: History) -> Options:
     )
 
 
-def _ranked(history: History, advisor: Advisor) -> list[Candidate]:
+def _ranked(history: History, advisor: Advisor, validator: Validator) -> list[Candidate]:
     warm, by_rules = list(towards_precedents(history)), candidates(history)
     if not advisor.trusted:
         return [*warm, *by_rules]
-    advised = [_advised(history, advice) for advice in advisor.advice[:MOST_ADVISED]]
+    advised = [_advised(history, advice) for advice in advisor.advice]
     if history.study.llm:
         # First probes are what is taken without asking the LLM, and the model does not add to those.
         first = [each for each in by_rules if each.tier == Tier.FIRST_PROBE]
-        return [*warm, *first, *advised, *by_rules]
-    validator = Validator(history, advisor.needs_all)
-    if any(isinstance(validator.check(each.config, each.parent), Move) for each in advised):
-        return [*warm, *advised]
-    return [*warm, *advised, *(each for each in by_rules if _may_pay(history, advisor, each))]
+        return [*warm, *first, *advised[:1], *by_rules]
+
+    def is_valid(candidate: Candidate) -> bool:
+        return isinstance(validator.check(candidate.config, candidate.parent), Move)
+
+    # Each opinion takes replays, so no more are asked for than the choice needs. Refusals are kept as evidence.
+    ranked = warm
+    for candidate in chain(advised, (each for each in by_rules if _may_pay(history, advisor, each))):
+        ranked.append(candidate)
+        if is_valid(candidate):
+            break
+    return ranked
 
 
 def _advised(history: History, advice: Advice) -> Candidate:

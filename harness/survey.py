@@ -11,7 +11,7 @@ from .families import DOWN, TOPOLOGY_ROLES, UP, Direction
 from .history import History
 from .ladder import rungs
 
-MOST_REQUESTS = 50_000
+MOST_REQUESTS = 40_000
 """Replayed in one survey. It keeps a decision to a few seconds, and is the same on every machine."""
 _CLIMBED: tuple[Role, ...] = (
     "token_budget",

@@ -14,7 +14,15 @@ def towards_precedents(history: History) -> Iterator[Candidate]:
     fresh = anchor.trial is None or anchor.trial.is_baseline or anchor.trial.proposer == "ledger"
     if not fresh or history.at_ceiling or len(taken) > 2 * len(history.situation.precedents):
         return
-    for precedent in history.situation.precedents:
+    lost = [
+        trial
+        for trial in taken
+        if trial.state != "running"
+        and trial is not anchor.trial
+        and trial.parent == (anchor.trial and anchor.trial.id)
+    ]
+    # Each precedent gets one step from the anchor.
+    for precedent in history.situation.precedents[len(lost) :]:
         config = Validator(history).towards(precedent.config, anchor)
         if (changes := history.changes(anchor.config, config)) and not history.tested(config):
             arrives = space.signature(config) == space.signature(precedent.config)

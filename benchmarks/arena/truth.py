@@ -43,10 +43,14 @@ def key_of(space, config) -> str:
     return " ".join(str(space.value(config, knob.flag)) for knob in space.knobs)
 
 
+def digest_of(scenario: Scenario) -> str:
+    return hashlib.sha256(str(scenario).encode()).hexdigest()[:16]
+
+
 @cache
 def truth_of(scenario: Scenario) -> Truth:
     path = CACHE / f"{scenario.name}.json"
-    digest = hashlib.sha256(f"{scenario} {scenario.hardware}".encode()).hexdigest()[:16]
+    digest = digest_of(scenario)
     if not path.exists() or json.loads(path.read_text())["scenario"] != digest:
         CACHE.mkdir(exist_ok=True)
         path.write_text(json.dumps({"scenario": digest, "rates": _exhaust(scenario)}) + "\n")

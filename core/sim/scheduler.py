@@ -136,7 +136,10 @@ class Replica:
         ):
             request = prefilling[len(chunks)]
             left = request.prompt_tokens + request.made - request.computed
-            chunk = min(left, budget, self._longest_chunk)
+            # Comparisons, here and below, since a call of `min` costs as much as the rest of the line.
+            chunk = left if left < budget else budget
+            if chunk > self._longest_chunk:
+                chunk = self._longest_chunk
             chunks.append((request, chunk))
             budget -= chunk
             prefill_tokens += chunk
@@ -150,7 +153,10 @@ class Replica:
             endings = self._endings
             while endings[0][0] != endings[0][2].last_step:  # left by a preemption or an abort
                 heappop(endings)
-            steps = min(steps, endings[0][0] - self._step, (cache.capacity - cache.used) // decodes)
+            if (to_ending := endings[0][0] - self._step) < steps:
+                steps = to_ending
+            if (to_full := (cache.capacity - cache.used) // decodes) < steps:
+                steps = to_full
             if steps < 1:
                 steps = 1
         for _, chunk in chunks:

@@ -70,4 +70,4 @@ def _precedent(space: Space, earlier: StudyResult) -> Precedent | None:
     config = space.changed(space.baseline, changes)
     if space.why_illegal(config) or space.signature(config) == space.signature(space.baseline):
         return None
-    return Precedent(study=earlier.name, config=config, request_rate_per_gpu=best.request_rate_per_gpu)
+    return Precedent(study=earlier.name, config=config)

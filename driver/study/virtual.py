@@ -1,9 +1,8 @@
 """A whole study in memory, on a virtual clock: the real driver and harness, with no Ray and no Redis."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ...cluster.ledger.memory import MemoryLedger
-from ...core.precedent import Precedent
 from . import events as ev
 from .inputs import CheckedStudy, queue_study
 from .loop import Journal, Observer, drive
@@ -18,12 +17,11 @@ def run_virtual(
     make_engine: EngineFactory | None = None,
     observer: Observer | None = None,
     until: Callable[[StudyState], bool] = lambda state: False,
-    precedents: Sequence[Precedent] = (),
 ) -> StudyResult:
     executor = VirtualExecutor(setup, make_engine)
     writer = MemoryLedger(executor.clock).create("study", setup.study.name)
     state = queue_study(writer, CheckedStudy(setup.study, setup.workload))
     journal = Journal(writer, state, executor.clock, observer)
-    journal.record(ev.StudyPrepared(facts=setup.space.facts, precedents=list(precedents)))
+    journal.record(ev.StudyPrepared(facts=setup.space.facts))
     drive(setup, journal, executor, interrupted=lambda: until(state))
     return study_result(writer.name, state, state.run_state)

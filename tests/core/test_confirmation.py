@@ -38,3 +38,9 @@ def test_the_interval_and_the_safe_rate_cover_as_often_as_they_say():
     held = np.mean([each.safe_rate_per_gpu < row[3] for each, row in zip(results, draws, strict=True)])
     assert covered == pytest.approx(0.90, abs=0.02)
     assert held == pytest.approx(0.95, abs=0.015)
+
+
+def test_the_safe_rate_is_not_above_what_the_search_saw_fail():
+    alone, told = (conclude({5: [11, 11.1, 10.9]}, 5, 0.01, True, seen).winner for seen in ({}, {5: 8}))
+    assert told.safe_rate_per_gpu < 8 < alone.safe_rate_per_gpu
+    assert told.request_rate_per_gpu == alone.request_rate_per_gpu

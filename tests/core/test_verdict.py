@@ -137,3 +137,27 @@ def test_the_backlog_test_tells_an_overloaded_queue_from_a_stable_one():
 def test_a_growing_backlog_fails_a_probe_that_met_every_limit(ttft_ms, growing):
     probe = judged(make_outcomes(len(ttft_ms), ttft_ms=ttft_ms), slo=Slo(ttft_ms=10_000))
     assert (probe.pass_rate, probe.backlog_growing, probe.feasible) == (1, growing, not growing)
+
+
+SEQUENTIAL = PLAN.replace(stop="sequential")
+
+
+def started(count, sent, missed):
+    status = [Status.COMPLETE] * sent + [Status.UNSENT] * (count - sent)
+    return make_outcomes(count, ttft_ms=[501] * missed + [100] * (count - missed), status=status)
+
+
+@pytest.mark.parametrize(("missed", "stops"), [(36, False), (37, True)])
+def test_the_sequential_rule_stops_a_probe_that_spends_its_misses_early(missed, stops):
+    outcomes = started(1000, 50, missed)
+    assert should_stop(SEQUENTIAL, SLO, outcomes, 50) == stops
+    assert not should_stop(PLAN, SLO, outcomes, 50)
+    assert judged(outcomes, SEQUENTIAL, stopped_at_s=50).verdict == ("infeasible" if stops else "undecided")
+
+
+def test_a_probe_that_ran_to_its_end_is_judged_whole():
+    assert judged(slow(1000, 40), SEQUENTIAL).verdict == "feasible"
+
+
+def test_a_short_probe_is_never_stopped_on_a_guess():
+    assert not should_stop(SEQUENTIAL, SLO, started(160, 8, 8), 8)

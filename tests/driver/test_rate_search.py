@@ -69,3 +69,9 @@ def test_a_void_probe_is_repeated_and_never_counts_against_the_engine():
 def test_undecided_loads_are_searched_past_but_are_no_answer():
     assert search(WIDE, lambda load: "undecided" if load < 3 else up_to(20)(load))[0] == "resolved"
     assert search(WIDE, lambda load: "undecided" if load < 3 else "infeasible")[0] == "undecided"
+
+
+def test_a_bracket_below_the_next_trials_load_is_left_wide():
+    loads = LoadRange(start=1, low=0.01, high=100, tolerance=0.01, first_step=1.1, rival=2)
+    assert search(loads, up_to(1.5)) == ("outclassed", [(1, "feasible"), (1.9, "infeasible")])
+    assert search(loads, up_to(2.1))[0] == "resolved"

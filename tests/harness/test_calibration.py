@@ -6,7 +6,7 @@ from fleettune.core.probe import ProbePlan
 from fleettune.core.sim.costs import Costs
 from fleettune.core.sim.engine import SimulatedEngine
 from fleettune.core.trial import Trial
-from fleettune.harness.calibration import calibrate, can_model
+from fleettune.harness.calibration import CalibratedModel, can_model
 from support.engines import CPU, H100, make_space
 from support.sim import sim_space
 
@@ -57,12 +57,12 @@ def trial():
 
 @pytest.fixture(scope="module")
 def model(trial):
-    return calibrate(SPACE, WORKLOAD, [trial])
+    return CalibratedModel(SPACE, WORKLOAD, [trial])
 
 
 def test_with_no_trials_it_is_the_prior_and_agrees_with_a_search_on_the_prior():
-    prior = calibrate(SPACE, WORKLOAD, [])
-    assert (prior.error, prior.costs) == (None, Costs())
+    prior = CalibratedModel(SPACE, WORKLOAD, [])
+    assert prior.error is None
     assert prior.capacity({TP: 2}) == pytest.approx(measure({TP: 2}, costs=Costs()).passed_rate, rel=0.06)
 
 
@@ -71,15 +71,7 @@ def test_one_trial_predicts_configs_that_were_not_run_better_than_the_prior(mode
     true = measure(config).passed_rate
     error = abs(model.capacity(config) / true - 1)
     assert error < 0.15
-    assert error < abs(calibrate(SPACE, WORKLOAD, []).capacity(config) / true - 1)
-
-
-def test_it_never_contradicts_a_trial(trial, model):
-    assert trial.passed_rate <= model.capacity(trial.config) < trial.failed_rate
-    outraced = trial.replace(config={TP: 4}, signature=SPACE.signature({TP: 4}), probes=[], engine=None)
-    told = calibrate(SPACE, WORKLOAD, [outraced.replace(passed_rate=None, failed_rate=1.0)])
-    assert told.capacity({TP: 4}) < 1
-    assert told.capacity({TP: 4, SEQS: 512}) < 1.1
+    assert error < abs(CalibratedModel(SPACE, WORKLOAD, []).capacity(config) / true - 1)
 
 
 def test_the_error_shows_an_engine_that_the_model_cannot_describe(trial, model):
@@ -87,41 +79,41 @@ def test_the_error_shows_an_engine_that_the_model_cannot_describe(trial, model):
         ttft = probe.ttft_ms
         return probe.replace(ttft_ms=ttft.replace(p50=ttft.p50 / 10, p95=ttft.p95 * 10))
 
-    misfit = calibrate(SPACE, WORKLOAD, [trial.replace(probes=[*map(strange, trial.probes)])])
+    misfit = CalibratedModel(SPACE, WORKLOAD, [trial.replace(probes=[*map(strange, trial.probes)])])
     assert model.error < 0.1 < 0.5 < misfit.error
 
 
 def test_probes_that_say_nothing_of_the_engine_are_left_out(trial):
     void = [probe.replace(verdict="void") for probe in trial.probes]
     broken = [probe.replace(miss_reasons={"cut_stream": 5}) for probe in trial.probes]
-    assert calibrate(SPACE, WORKLOAD, [trial.replace(probes=void + broken)]).error is None
+    assert CalibratedModel(SPACE, WORKLOAD, [trial.replace(probes=void + broken)]).error is None
+
+
+def test_a_probe_whose_replay_gives_no_latency_is_a_large_error_and_no_crash(trial):
+    failed = next(probe for probe in trial.probes if not probe.feasible)
+    cancelled = failed.replace(cut_short=True, requests=4, plan=failed.plan.replace(after_stop="cancel"))
+    assert 0.1 < CalibratedModel(SPACE, WORKLOAD, [trial.replace(probes=[cancelled])]).error < 1e6
 
 
 def test_a_small_cache_at_one_launch_rules_out_others(trial):
     small = trial.engine.replace(kv_cache_tokens=trial.engine.kv_cache_tokens - 50_000)
-    assert calibrate(SPACE, WORKLOAD, []).capacity({}) > 0
-    assert calibrate(SPACE, WORKLOAD, [trial.replace(engine=small, probes=[])]).capacity({}) == 0
-
-
-def test_best_is_the_head_of_rank(trial, model):
-    configs = [{}, {TP: 2, SEQS: 16}, {TP: 8}, {TP: 2}, {TP: 4}, {TP: 3}]
-    ranked = model.rank(configs)
-    assert ranked[-1] == ({TP: 3}, 0)
-    assert calibrate(SPACE, WORKLOAD, [trial]).best(configs) == (ranked[0][0], pytest.approx(ranked[0][1]))
-    assert model.best(configs, above=ranked[0][1] * 1.01) is None
+    assert CalibratedModel(SPACE, WORKLOAD, []).capacity({}) > 0
+    assert CalibratedModel(SPACE, WORKLOAD, [trial.replace(engine=small, probes=[])]).capacity({}) == 0
 
 
 def test_a_replay_is_reused_only_where_its_limits_were_not_met():
-    shared = calibrate(SPACE, WORKLOAD, [])
+    shared = CalibratedModel(SPACE, WORKLOAD, [])
     configs = [{TP: 2, SEQS: seqs} for seqs in (512, 256, 32, 16)] + [{TP: 2, "gpu-memory-utilization": 0.48}]
     rates = [shared.capacity(config) for config in configs]
-    assert rates == pytest.approx([calibrate(SPACE, WORKLOAD, []).capacity(config) for config in configs])
+    assert rates == pytest.approx(
+        [CalibratedModel(SPACE, WORKLOAD, []).capacity(config) for config in configs]
+    )
     assert rates[0] == rates[1] > rates[2] > rates[3]
     assert rates[4] < rates[0]
 
 
 def test_an_slo_that_nothing_holds_gives_no_capacity():
-    assert calibrate(*sim_space(slo={"tpot_ms": 1}), []).capacity({}) == 0
+    assert CalibratedModel(*sim_space(slo={"tpot_ms": 1}), []).capacity({}) == 0
 
 
 def test_it_covers_sharded_engines_on_known_gpus():
@@ -130,7 +122,7 @@ def test_it_covers_sharded_engines_on_known_gpus():
     assert not can_model(make_space("vllm", device=H100.replace(name="Mystery 9000")))
     assert not can_model(make_space("vllm", shape=None))
     sglang = make_space("sglang")
-    model = calibrate(sglang, WORKLOAD, [], most_requests=500)
+    model = CalibratedModel(sglang, WORKLOAD, [])
     assert (
         model.capacity({"tp-size": 2}) > model.capacity({}) > model.capacity({"max-running-requests": 1}) > 0
     )

@@ -12,7 +12,7 @@ from fleettune.harness.decide import decide
 from fleettune.harness.diagnosis import Cause
 from fleettune.harness.families import FAMILIES, REMEDIES
 from fleettune.harness.incumbent import closest, incumbent
-from support.engines import MIXTRAL
+from support.engines import CPU, MIXTRAL, SMOL
 from support.histories import (
     BUDGET,
     CRASH,
@@ -144,6 +144,14 @@ def test_a_knob_that_another_masked_is_tried_again():
     start = command({"a": 1, "b": 2}, {"b": [2, 4], "a": [1, 4]})
     now, _ = play(start, lambda at: min(at["a"], at["b"]))
     assert winner(now) == {"a": 4, "b": 4}
+
+
+def test_slow_decoding_on_a_cpu_goes_to_one_slot_first_and_skips_budgets_that_no_step_fills():
+    short = {"prompt_tokens": 12, "output_tokens": 6, "prompt_sigma": 0.1, "output_sigma": 0.1}
+    start = situation("llama-server", shape=SMOL, device=CPU, trace=short)
+    now, _ = play(start, lambda at: 1 / at["parallel"], "decode")
+    assert now.trials[1].config["parallel"] == 1
+    assert not any(trial.config.keys() & {"batch-size", "ubatch-size"} for trial in now.trials)
 
 
 def test_llama_server_tunes_its_own_knobs():

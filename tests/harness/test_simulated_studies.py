@@ -29,10 +29,20 @@ def study(trace, search=None, engine=None, window_s=40, **sections):
     )
 
 
-def test_long_prompts_with_no_reuse_reach_tp2_at_iteration_2_and_stop_after_validation():
+BOTH_WAYS = pytest.mark.parametrize("use_model", [False, True], ids=["rules", "model"])
+
+
+@BOTH_WAYS
+def test_long_prompts_with_no_reuse_reach_tp2_at_iteration_2_and_stop_after_validation(use_model):
     trace = {"prompt_tokens": 4000, "prompt_sigma": 0.5}
     result = run_virtual(
-        study(trace, model="Qwen3-32B", hardware={"max_gpus": 2}, slo={"ttft_ms": 1500, "tpot_ms": 80})
+        study(
+            trace,
+            {"use_model": use_model},
+            model="Qwen3-32B",
+            hardware={"max_gpus": 2},
+            slo={"ttft_ms": 1500, "tpot_ms": 80},
+        )
     )
     baseline, second = result.trials[:2]
     assert baseline.bottleneck == "ttft_prefill"
@@ -47,15 +57,19 @@ MIXTURE = {"model": "Qwen3-30B-A3B", "slo": {"ttft_ms": 1000, "tpot_ms": 25}, "h
 CHAT = {"request_rate": 4, "duration_s": 120, "prompt_tokens": 3000, "output_tokens": 128}
 
 
-def test_a_baseline_that_saturates_the_range_stops_at_iteration_2_with_no_llm_call():
-    result = run_virtual(study(CHAT, search={"high": 0.5}, llm=LLM, window_s=60, **MIXTURE))
+@BOTH_WAYS
+def test_a_baseline_that_saturates_the_range_stops_at_iteration_2_with_no_llm_call(use_model):
+    result = run_virtual(
+        study(CHAT, search={"high": 0.5, "use_model": use_model}, llm=LLM, window_s=60, **MIXTURE)
+    )
     assert [trial.gpus for trial in result.trials] == [1]
     assert result.stop_reason == "search_ceiling"
     assert "harness-stop-0002" in result.model_dump_json()
 
 
-def test_with_the_range_raised_tp2_and_a_runtime_knob_are_reached_by_iteration_4():
-    result = run_virtual(study(CHAT, search={"high": 8}, window_s=60, **MIXTURE))
+@BOTH_WAYS
+def test_with_the_range_raised_tp2_and_a_runtime_knob_are_reached_by_iteration_4(use_model):
+    result = run_virtual(study(CHAT, search={"high": 8, "use_model": use_model}, window_s=60, **MIXTURE))
     assert result.best.id <= 4
     assert result.best.config[TP] == 2
     assert BUDGET in result.best.config

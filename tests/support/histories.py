@@ -13,7 +13,7 @@ from fleettune.core.traces.workload import load_workload
 from fleettune.core.trial import Proposal, Trial
 from fleettune.harness.decide import decide
 from fleettune.harness.situation import Situation
-from support.engines import LLAMA_8B, make_space
+from support.engines import H100, LLAMA_8B, make_space
 
 TP, DP, EP = "tensor-parallel-size", "data-parallel-size", "enable-expert-parallel"
 BUDGET, SEQS, MEMORY = "max-num-batched-tokens", "max-num-seqs", "gpu-memory-utilization"
@@ -38,7 +38,7 @@ def _workload(trace):
     return load_workload(WorkloadSpec(trace={"duration_s": 60, **dict(trace)}), None)
 
 
-def situation(kind="vllm", shape=LLAMA_8B, trace=None, engine=None, **sections):
+def situation(kind="vllm", shape=LLAMA_8B, trace=None, engine=None, device=H100, **sections):
     study = Study.model_validate(
         {
             "model": "some/model",
@@ -52,7 +52,7 @@ def situation(kind="vllm", shape=LLAMA_8B, trace=None, engine=None, **sections):
         }
     )
     workload = _workload(tuple(({"prompt_tokens": 4000, "prompt_sigma": 0.3} | (trace or {})).items()))
-    space = Space(study, make_space(shape=shape).facts, workload.longest_request_tokens)
+    space = Space(study, make_space(shape=shape, device=device).facts, workload.longest_request_tokens)
     return Situation(study, space, workload)
 
 

@@ -1,0 +1,44 @@
+import pytest
+
+from fleettune.core.errors import InputError
+from fleettune.core.spec import Study
+from fleettune.driver.plan import plan
+from support.cli import cli_json
+from support.studies import slots_document, study_document, write_study
+
+TP, SEQS = "tensor-parallel-size", "max-num-seqs"
+VLLM = study_document(
+    model="meta-llama/Llama-3.3-70B-Instruct",
+    engine={"kind": "vllm", "config": {"max-model-len": 8192, SEQS: 2}, "tune": {TP: [1, 2], SEQS: [2, 8]}},
+    workload={"trace": {"request_rate": 1, "duration_s": 60, "output_tokens": 32}},
+    slo={"ttft_ms": 2000, "tpot_ms": 100},
+    search={"use_model": True},
+)
+
+
+def test_a_vllm_study_is_planned_with_no_gpu_engine_or_weights(tmp_path):
+    shown = cli_json("plan", write_study(tmp_path, VLLM))
+    assert (shown["combinations"], shown["legal_configs"], shown["legal_is_estimate"]) == (4, 2, False)
+    assert "no room for a KV cache" in shown["ruled_out"][0]["example"]
+    assert shown["likely_best"]["config"] == shown["baseline"] | {SEQS: 8}
+    assert shown["search_gpu_minutes"] == pytest.approx(
+        sum(trial["predicted_gpu_minutes"] for trial in shown["likely_trials"])
+    )
+    assert shown["expected_gpu_minutes"] > shown["search_gpu_minutes"] > 0
+
+
+def test_an_engine_that_the_model_does_not_cover_gets_no_prediction():
+    shown = plan(Study.model_validate(slots_document()))
+    assert (shown.legal_configs, shown.likely_best, shown.likely_trials) == (3, None, [])
+    assert shown.expected_gpu_minutes > 0 and "no likely best" in shown.notes[-1]
+
+
+def test_a_large_space_is_sampled_and_says_so():
+    tune = {f"knob-{number}": [1, 2, 3] for number in range(12)}
+    shown = plan(Study.model_validate(slots_document(engine={"tune": tune, "roles": {}})))
+    assert (shown.legal_configs, shown.legal_is_estimate) == (3**12, True)
+
+
+def test_a_baseline_that_cannot_start_is_refused_as_tune_would():
+    with pytest.raises(InputError, match="The baseline cannot start"):
+        plan(Study.model_validate(VLLM | {"hardware": {"gpu": "L4", "max_gpus": 1}}))
