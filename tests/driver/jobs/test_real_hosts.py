@@ -22,7 +22,7 @@ from support.hosts import SOURCE, Network, skip_without_namespaces
 from support.ray_cluster import wait_for
 from support.traces import write_jsonl
 
-pytestmark = [pytest.mark.live, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.live, pytest.mark.optin, pytest.mark.timeout(900)]
 
 RECIPE = Path(SOURCE[0], "deploy/bare-metal/fleettune-node")
 HEAD, LEDGER, JOBS = "10.77.0.1", "10.77.0.2", "http://10.77.0.1:8265"
@@ -189,7 +189,6 @@ def test_a_laptop_submits_a_study_whose_driver_is_killed_and_finds_it_done(site)
         assert not [secret for secret in (TOKEN, PASSWORD, ENGINE_KEY) if secret in text], place
 
 
-@pytest.mark.optin
 def test_after_losing_the_head_resume_all_finishes_everything(site):
     site.json("submit", site.write_study("first"), site.write_study("second"))
     before = site.wait_for_a_probe("first")
@@ -207,7 +206,6 @@ def test_after_losing_the_head_resume_all_finishes_everything(site):
     assert not engines(site)
 
 
-@pytest.mark.optin
 def test_a_fleet_benchmark_and_the_doctor_reach_every_host(site):
     disk = site.network.disk
     for host in site.workers.values():
