@@ -1,10 +1,10 @@
 """How busy twenty studies keep 32 logical GPUs on four Ray nodes, and what each trial costs the cluster.
 
-    python benchmarks/busy_cluster.py [--jobs 20] [--seconds 300]
+    python benchmarks/busy_cluster.py [--jobs 2] [--seconds 300]
 
 Ray, Redis, the drivers, the actors and the load generators are real, and so is each engine's process. The
 engines are simulated GPUs slowed 7 to 20 times: one saturates at a few requests a second, so that serving costs
-the host little, and a trial takes about a minute. The studies are cancelled when the time is up.
+the host little, and most of a trial is a launch that sleeps. The drivers are killed when the time is up.
 
 Every time comes from the ledger. A GPU is busy from its grant to its release. Measuring starts when every
 study has asked for its first trial, since until then the host is starting their drivers.
@@ -55,7 +55,11 @@ def documents(launch_s):
             "engine": {
                 "kind": "simulated",
                 "config": {"tensor-parallel-size": gpus, "max-model-len": 4096},
-                "simulated": {"clock": "real", "speedup": 1 / slowdown, "launch_s": launch_s},
+                "simulated": {
+                    "clock": "real",
+                    "speedup": 1 / slowdown,
+                    "launch_s": launch_s * (0.5 + number * 7 % 20 / 19),
+                },
             },
             "hardware": {"gpu": "H100", "max_gpus": most},
             "workload": {"trace": trace, "window": {"duration_s": 8}},
@@ -195,9 +199,9 @@ def run(folder, jobs, seconds, launch_s):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--jobs", type=int, default=20, help="driver processes that share the studies")
+    parser.add_argument("--jobs", type=int, default=2, help="driver processes that share the studies")
     parser.add_argument("--seconds", type=int, default=300)
-    parser.add_argument("--launch-s", type=float, default=30, help="an engine's start; vLLM takes longer")
+    parser.add_argument("--launch-s", type=float, default=60, help="an engine's start, on average")
     parser.add_argument("--keep", type=Path, help="a new folder in which to leave the logs and the ledger")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -15,7 +15,7 @@ from ..core.errors import FleettuneError
 from .allocator import Survey, find_allocator
 from .claims import Answer, Claim, Inventory, Report, Snapshot
 
-_WAITING_BEAT_S = 0.1
+_WAITING_BEAT_S = 0.2
 _IDLE_BEAT_S = 1
 _CALL_S = 10
 _PATIENCE_S = 180

@@ -9,6 +9,7 @@ import ctypes
 import json
 import os
 import resource
+import select
 import shutil
 import signal
 import sys
@@ -22,6 +23,7 @@ from .process_tree import end_tree, is_alive, marked
 
 _PR_SET_CHILD_SUBREAPER = 36
 _ABANDONED_GRACE_S = 3.0
+_PARENT_CHECK_S = 0.2
 
 
 class Orders(TypedDict):
@@ -58,6 +60,15 @@ def _become(orders: Orders) -> NoReturn:
         os._exit(127)
 
 
+def _wake_on_signals() -> int:
+    """A descriptor that can be read after any signal, the end of a child included."""
+    readable, writable = os.pipe()
+    os.set_blocking(writable, False)
+    signal.set_wakeup_fd(writable, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    return readable
+
+
 def _reap(child: int) -> int | None:
     """Collects whatever has ended, adopted orphans too. The child's exit code if it was among them."""
     code = None
@@ -92,8 +103,10 @@ def main() -> NoReturn:
         if (child := os.fork()) == 0:
             _become(orders)
 
+    signals = _wake_on_signals()
     while (code := _reap(child)) is None and not stop_signals and os.getppid() == parent:
-        time.sleep(0.03)
+        if select.select([signals], [], [], _PARENT_CHECK_S)[0]:
+            os.read(signals, 64)
 
     def tree() -> list[psutil.Process]:
         return [*filter(is_alive, psutil.Process().children(recursive=True)), *marked(orders["mark"])]

@@ -49,7 +49,9 @@ class Server:
     def await_health(self, give_up: Callable[[], bool]) -> Failure | None:
         limit_s = self._spec.timeouts.launch_s
         while not self.is_healthy(min(5, limit_s)):
-            if self.process.wait(_POLL_S) is not None or give_up():
+            # Less often as the launch goes on, which makes it at most 1% longer.
+            time.sleep(min(max((time.monotonic() - self._started_s) / 100, _POLL_S), 1))
+            if self.process.poll() is not None or give_up():
                 return self.death()
             if time.monotonic() - self._started_s > limit_s:
                 advice = "raise engine.timeouts.launch_s if it was still loading or compiling"

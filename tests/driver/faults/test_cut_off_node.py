@@ -25,7 +25,7 @@ class Site:
     def __init__(self, network, private):
         self.hosts = {name: network.host(name, address) for name, address in ADDRESSES.items()}
         self.env = private.node_env | {"FLEETTUNE_HOME": network.disk, "RAY_TMPDIR": network.disk}
-        del self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"], self.env["RAY_START_HOOK"]
+        del self.env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
         self.nodes = {}
         self.start("head", "--head", "--num-cpus=0", "--include-dashboard=false")
         for name in "ab":
@@ -38,7 +38,12 @@ class Site:
         host = self.hosts[name]
         command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
         command += [f"--node-ip-address={ADDRESSES[name]}", f"--object-store-memory={150 * 2**20}"]
-        env = {"FLEETTUNE_NODE_NAME": name, "FLEETTUNE_LOGICAL_GPUS": "H100:1", "PYTHONUNBUFFERED": "1"}
+        env = {
+            "FLEETTUNE_NODE_NAME": name,
+            "FLEETTUNE_LOGICAL_GPUS": "H100:1",
+            "PYTHONUNBUFFERED": "1",
+            "RAY_enable_worker_prestart": "0",
+        }
         node = self.nodes[name] = host.start("ray", *command, env=self.env | env)
         wait_for(lambda: "--block" in host.log("ray") or node.poll() is not None, 180)
         assert node.poll() is None, host.log("ray")
