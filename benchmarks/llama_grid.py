@@ -11,6 +11,7 @@ import argparse
 import json
 import math
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 
@@ -38,7 +39,7 @@ from .arena.opponents import OPPONENTS, PLAIN
 from .arena.report import table
 
 TOLERANCE = 0.1
-SEEDS = 20
+SEEDS = 10
 
 
 class Measured(Record):
@@ -57,6 +58,16 @@ class Measured(Record):
         """As a load: the middle of its bracket."""
         failed = (probe.plan.load for probe, _ in self.probes if probe.verdict == "infeasible")
         return math.sqrt(self.held * min(failed, default=self.held))
+
+
+class MeasuredSpace(Space):
+    """While the grid is not complete, tuners keep to the part that is."""
+
+    def __init__(self, space: Space, signatures: set[str]) -> None:
+        vars(self).update(vars(space), _signatures=signatures)
+
+    def why_illegal(self, config: Config) -> str | None:
+        return None if self.signature(config) in self._signatures else "it has not been measured"
 
 
 class Grid(Record):
@@ -163,7 +174,9 @@ def _run(grid: Grid, setup: Setup) -> tuple[float, float, int, float]:
     def engine(config: Config, _: int) -> RecordedEngine:
         return RecordedEngine(setup, grid.measured[setup.space.signature(config)])
 
-    result = run_virtual(setup, engine, observe)
+    result = run_virtual(
+        replace(setup, space=MeasuredSpace(setup.space, set(grid.measured))), engine, observe
+    )
     return near_s, result.gpu_seconds, len(result.trials), quality(result.best)
 
 
@@ -171,8 +184,7 @@ def race(path: Path) -> None:
     grid = Grid.model_validate_json(path.read_bytes())
     setup = grid.setup()
     space, unit_rate = setup.space, setup.workload.rate_at_load_one
-    if any(space.signature(config) not in grid.measured for config in space.configs()):
-        raise SystemExit(f"{path} is not complete. Run `measure` again.")
+    print(f"{len(grid.measured)} of {len(list(space.configs()))} configs are measured.")
     print(grid.study.slo.describe(), end="\n\n")
     rows = [
         [*(space.value(each.config, knob.flag) for knob in space.knobs), f"{each.capacity * unit_rate:.2f}"]

@@ -88,7 +88,7 @@ class Advisor:
             return []
         anchor, validator = history.anchor, Validator(history)
         survey = Survey(history, self.model, lambda config: validator.within_reach(config, anchor))
-        survey.around(anchor.config, anchor.trial and anchor.trial.request_rate_per_gpu)
+        survey.around(anchor.config, anchor.trial.request_rate_per_gpu if anchor.trial else None)
         pending = [self._point(trial.config) for trial in history.trials if trial.state == "running"]
         configs = [
             config
@@ -139,7 +139,7 @@ class Advisor:
     def forecast(self, config: Config) -> Forecast | None:
         if self.trusted:
             advice = self.opinion(config)
-            return advice and advice.forecast
+            return advice.forecast if advice else None
         if not self.applies or self.distrust or self._history.incumbent:
             return None
         return Forecast(rate=self.model.capacity(config), deviation=PRIOR_DEVIATION)

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from itertools import chain
 
 from ..core.record import Config
-from .advisor import WORTH_A_TRIAL, Advice, Advisor
+from .advisor import Advice, Advisor
 from .candidates import Candidate, Tier, candidates
 from .history import History
 from .validator import Move, Rejection, Validator
 from .warm_start import towards_precedents
+
+RULED_OUT = 0.005
+"""A step of the rules is skipped where the model gives it less than this chance of winning."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,10 @@ def _may_pay(history: History, advisor: Advisor, candidate: Candidate) -> bool:
     best, config = history.incumbent, candidate.config
     if best is None or history.at_ceiling or history.running or candidate.tier == Tier.REFINEMENT:
         return True
+    # Its largest errors are between tensor-parallel sizes, and a lost race costs little beside confirmation.
+    sizes = {history.count(trial.config, "tensor_parallel") for trial in history.finished if trial.probes}
+    if history.count(config, "tensor_parallel") not in sizes or not history.challengers:
+        return True
     # The model never ends a search alone: another topology and another batching must have lost in a trial.
     reshapes = history.topology(config) != history.topology(best.config)
     rivals = (trial for trial in history.finished if trial is not best and trial.state == "done")
@@ -104,5 +111,5 @@ def _may_pay(history: History, advisor: Advisor, candidate: Candidate) -> bool:
         return True
     opinion = advisor.opinion(config)
     return opinion is not None and (
-        opinion.chance >= WORTH_A_TRIAL or advisor.is_blind_to(config, candidate.parent.config)
+        opinion.chance >= RULED_OUT or advisor.is_blind_to(config, candidate.parent.config)
     )

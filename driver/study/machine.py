@@ -174,7 +174,6 @@ def _start_trial(setup: Setup, state: StudyState, proposal: Proposal) -> ev.Tria
     if best and proposal.race:
         # In nominal rates, since a sample's own rate is a little off its load.
         best_load = max(probe.plan.load for probe in best.probes if probe.feasible)
-        best_load *= best.likely_score / (best.request_rate_per_gpu or 1)
         per_gpu = best_load * setup.workload.rate_at_load_one / best.gpus
         to_beat = per_gpu * gpus * (1 + setup.study.search.tolerance)
     trial = Trial(
