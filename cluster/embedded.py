@@ -2,15 +2,12 @@
 
 import json
 import os
-import random
 import secrets
 import site
-import socket
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -21,29 +18,11 @@ from ..core.errors import FleettuneError
 LOOPBACK = "127.0.0.1"
 _START_S = 180
 _OBJECT_STORE_BYTES = 512 * 2**20
-_AGENTS = (
-    "metrics_agent_port",
-    "metrics_export_port",
-    "dashboard_agent_listen_port",
-    "runtime_env_agent_port",
-)
-_AGENT_PORTS = range(12000, 20000)
-"""Below the engines', and below those that the kernel may give a connection before an agent has started."""
 
 
-def settle_ports(params: Any, head: bool) -> None:
-    """Called by `ray start`, which has no flag to leave out the client server. Its fixed port would clash."""
+def without_client_server(params: Any, head: bool) -> None:
+    """Called by `ray start`, which has no flag for this. That server's fixed port would clash."""
     params.ray_client_server_port = None
-    # A raylet gives up on agents that are slow to report ports of their own choosing, as on a busy host.
-    candidates = random.SystemRandom().sample(_AGENT_PORTS, 200)
-    for name, port in zip(_AGENTS, filter(_is_free, candidates), strict=False):
-        setattr(params, name, port)
-
-
-def _is_free(port: int) -> bool:
-    with suppress(OSError), socket.create_server((LOOPBACK, port)):
-        return True
-    return False
 
 
 @dataclass(frozen=True)
@@ -82,7 +61,7 @@ class PrivateRay:
             "HOME": str(self.folder),
             USER_ENV: json.dumps(originals),
             "PYTHONUSERBASE": env.get("PYTHONUSERBASE") or site.getuserbase(),  # pip install --user
-            "RAY_START_HOOK": f"{__name__}.settle_ports",
+            "RAY_START_HOOK": f"{__name__}.without_client_server",
             "RAY_TMPDIR": str(self.folder),
             # An engine that fills the host's memory is a trial's result, and no reason to kill its actor.
             "RAY_memory_monitor_refresh_ms": "0",
@@ -91,7 +70,7 @@ class PrivateRay:
         }
 
     def command(self, cpus: int, gpus: int, *, jobs_port: int | None = None) -> list[str]:
-        """Starts the head. None of its ports is fixed, so that several can run on a host."""
+        """Starts the head. The system picks its ports, so that several can run on a host."""
         return [
             *(sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--head", "--block"),
             f"--node-ip-address={LOOPBACK}",
@@ -102,6 +81,7 @@ class PrivateRay:
             "--port=0",
             "--min-worker-port=0",
             "--max-worker-port=0",
+            "--dashboard-agent-listen-port=0",
             f"--include-dashboard={jobs_port is not None}",
             f"--dashboard-port={jobs_port or 0}",
             "--include-log-monitor=false",

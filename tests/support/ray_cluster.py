@@ -21,17 +21,15 @@ JOIN = """
 import os, sys, time
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from fleettune.cluster.embedded import settle_ports
 address, cpus, gpus = sys.argv[1:]
 params = RayParams(
     gcs_address=address, node_ip_address="127.0.0.1", num_cpus=int(cpus), num_gpus=int(gpus),
     object_store_memory=150 * 2**20, min_worker_port=0, max_worker_port=0, node_manager_port=0,
-    include_log_monitor=False,
+    dashboard_agent_listen_port=None, include_log_monitor=False,
     # Nodes that start together would pick the same names.
     raylet_socket_name=os.path.expanduser(f"~/raylet{os.getpid()}"),
     plasma_store_socket_name=os.path.expanduser(f"~/plasma{os.getpid()}"),
 )
-settle_ports(params, head=False)
 node = Node(params, head=False, shutdown_at_exit=False, spawn_reaper=False)
 print("joined", flush=True)
 while not node.dead_processes():

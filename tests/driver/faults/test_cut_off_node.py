@@ -43,6 +43,7 @@ class Site:
             "FLEETTUNE_LOGICAL_GPUS": "H100:1",
             "PYTHONUNBUFFERED": "1",
             "RAY_enable_worker_prestart": "0",
+            "RAY_raylet_start_wait_time_s": "120",
         }
         node = self.nodes[name] = host.start("ray", *command, env=self.env | env)
         wait_for(lambda: "--block" in host.log("ray") or node.poll() is not None, 180)
