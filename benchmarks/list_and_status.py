@@ -60,11 +60,8 @@ def main(studies):
     with open_redis(None) as ledger:
         trials = len(tune(Study.model_validate(STUDY)).trials)
         alone = [median_s(command)[0] for command in COMMANDS]
-        for number in range(studies):
+        for number in range(1, studies):
             ledger.read(lambda client, number=number: copy_study(client, f"copy-{number}"))
-        delete_runs(
-            ledger, ["copy-0"]
-        )  # This rewrites the file, which then holds the data and not the copying.
         megabytes = ledger.read(lambda client: client.info("memory"))["used_memory"] / 1e6
         events = len(ledger.entries("chat"))
         print(
@@ -77,6 +74,8 @@ def main(studies):
                 f"{' '.join(command):<20} {full_s:.2f} s ({cpu_s:.2f} s of CPU), "
                 f"{full_s / alone_s:.2f}× a ledger of one study; {ray}"
             )
+        # This rewrites the server's file, which then holds the data and not the copying. It takes minutes.
+        delete_runs(ledger, ["copy-1"])
     for command in COMMANDS[::2]:
         print(
             f"{' '.join(command):<20} {median_s(command, 3)[0]:.2f} s when it must first start the embedded server"
