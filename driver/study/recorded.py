@@ -28,5 +28,6 @@ def read_recorded(ledger: Ledger, name: str) -> RecordedStudy:
         space=Space(study, state.facts, workload.longest_request_tokens),
         workload=workload,
         trials=[trial for trial in state.trials if trial.state != "interrupted"],
+        precedents=state.precedents,
     )
     return RecordedStudy(state, study_result(name, state, run_state), situation)
