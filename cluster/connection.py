@@ -106,7 +106,7 @@ def describe_cluster() -> ClusterFacts:
     """Of the cluster that this process has joined."""
     import ray
     from ray._private.authentication.authentication_utils import is_token_auth_enabled
-    from ray.core.generated.common_pb2 import NodeDeathInfo
+    from ray.core.generated.common_pb2 import NodeDeathInfo  # type: ignore[attr-defined]
 
     nodes = ray.nodes()  # type: ignore[no-untyped-call]
     alive = [node["NodeManagerHostname"] for node in nodes if node["Alive"]]

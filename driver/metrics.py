@@ -92,7 +92,7 @@ def _runs(runs: Sequence[RunSummary]) -> Iterator[Metric]:
         for run in sorted(runs, key=lambda run: run.updated_at)
         if run.state == "done"
     }
-    last = [([kind], at) for kind, at in done.items()]
+    last = [([str(kind)], at) for kind, at in done.items()]
     yield _gauge("last_done_timestamp_seconds", "When a run last finished.", ["kind"], last)
 
 
