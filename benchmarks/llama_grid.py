@@ -22,7 +22,7 @@ from fleettune.core.record import Config, Record
 from fleettune.core.spec import Budget, Study
 from fleettune.core.traces.workload import load_workload
 from fleettune.core.trial import Trial
-from fleettune.driver.demo import demo_study, measure_host
+from fleettune.driver.demonstration import demo_study, measure_host
 from fleettune.driver.study import events as ev
 from fleettune.driver.study.rate_search import LoadRange, next_load
 from fleettune.driver.study.setup import Setup

@@ -1,20 +1,35 @@
 """The command line. Each module of `commands` adds its own, and imports what it needs when it is run."""
 
 import importlib
-import pkgutil
 
 import typer
 
-from . import commands
 from .terminal import exit_on_error
+
+_MODULES = (
+    "studies",
+    "start",
+    "plan",
+    "profile",
+    "probe",
+    "decisions",
+    "reports",
+    "answers",
+    "serve",
+    "bench",
+    "jobs",
+    "doctor",
+    "ledger",
+)
+"""In the order of `--help`."""
 
 app = typer.Typer(
     help="Tune LLM serving engines on your own traffic, and benchmark every device of a fleet.",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for module in pkgutil.iter_modules(commands.__path__):
-    app.add_typer(importlib.import_module(f"{commands.__name__}.{module.name}").app)
+for module in _MODULES:
+    app.add_typer(importlib.import_module(f".commands.{module}", __package__).app)
 
 
 def main() -> None:

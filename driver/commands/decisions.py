@@ -7,8 +7,8 @@ import typer
 from ..terminal import JsonFlag, LedgerOption, NameArgument, emit, show, show_table
 
 if TYPE_CHECKING:
-    from ..explain import Explanation
-    from ..replay import Replay
+    from ..explaining import Explanation
+    from ..replaying import Replay
 
 app = typer.Typer()
 
@@ -16,7 +16,7 @@ app = typer.Typer()
 @app.command()
 def explain(name: NameArgument, ledger: LedgerOption = None, as_json: JsonFlag = False) -> None:
     """Tell a study step by step."""
-    from ..explain import explain
+    from ..explaining import explain
 
     emit(explain(name, ledger=ledger), as_json, _show_explanation)
 
@@ -30,7 +30,7 @@ def replay(
     as_json: JsonFlag = False,
 ) -> None:
     """Run another strategy over a study's recorded trials."""
-    from ..replay import replay
+    from ..replaying import replay
 
     emit(replay(name, strategy, seed=seed, ledger=ledger), as_json, _show_replay)
 

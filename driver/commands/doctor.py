@@ -8,7 +8,7 @@ from ..terminal import AnyRayOption, JsonFlag, LedgerOption, emit, say, show
 from .jobs import PipFlag
 
 if TYPE_CHECKING:
-    from ..doctor import DoctorReport
+    from ..examining import DoctorReport
 
 app = typer.Typer()
 
@@ -20,7 +20,7 @@ def doctor(
     pip: PipFlag = False, ray: AnyRayOption = None, ledger: LedgerOption = None, as_json: JsonFlag = False
 ) -> None:
     """Check the ledger, Ray and every node. Exits with status 1 if anything would stop a study."""
-    from ..doctor import doctor
+    from ..examining import doctor
 
     say("Checking the ledger, Ray and the nodes.", "dim")
     report = doctor(ray=ray, ledger=ledger, pip=pip)

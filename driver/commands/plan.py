@@ -8,7 +8,7 @@ import typer
 from ..terminal import JsonFlag, emit, show, show_table
 
 if TYPE_CHECKING:
-    from ..plan import Plan
+    from ..planning import Plan
 
 app = typer.Typer()
 
@@ -18,7 +18,7 @@ def plan(
     study: Annotated[Path, typer.Argument(help="A study file, YAML or JSON.")], as_json: JsonFlag = False
 ) -> None:
     """Show a study's legal space, likely best config and expected cost."""
-    from ..plan import plan
+    from ..planning import plan
 
     emit(plan(study), as_json, _show_plan)
 

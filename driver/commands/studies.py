@@ -131,7 +131,7 @@ def demo(
     as_json: JsonFlag = False,
 ) -> None:
     """Tune a real llama-server with a small model, in a few minutes."""
-    from ..demo import demo
+    from ..demonstration import demo
     from ..study.display import say_progress
 
     _end_on_sigterm_as_on_ctrl_c()

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from fleettune.core.devices import Node
-from fleettune.driver.doctor import doctor
 from fleettune.driver.doctor_findings import Examined, differences, node_findings
+from fleettune.driver.examining import doctor
 from fleettune.workers.checkup import Checkup, Program, check_up
 from support.bench_reports import l4
 from support.cli import run_cli

@@ -2,7 +2,7 @@ import pytest
 
 from fleettune.core.errors import InputError
 from fleettune.core.spec import Study
-from fleettune.driver.plan import plan
+from fleettune.driver.planning import plan
 from support.cli import cli_json
 from support.studies import slots_document, study_document, write_study
 

@@ -1,4 +1,4 @@
-from fleettune.driver.replay import replay_situation
+from fleettune.driver.replaying import replay_situation
 from fleettune.driver.study.virtual import run_virtual
 from fleettune.harness.situation import Situation
 from support.studies import simulated_setup

@@ -10,7 +10,7 @@ import pytest
 
 from fleettune.core.traces.spec import SyntheticTrace
 from fleettune.core.traces.synthetic import write_synthetic
-from fleettune.driver.demo import Pace, demo_study
+from fleettune.driver.demonstration import Pace, demo_study
 from fleettune.workers.gguf_build import demo_model
 from fleettune.workers.inventory import cpu_device
 from support.cli import FLEETTUNE, cli_json, run_cli
