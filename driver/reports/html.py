@@ -15,15 +15,19 @@ def _data_url(chart: Chart) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(chart.draw_svg()).decode()}"
 
 
-@cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader(__package__),
+def html_templates(package: str) -> Environment:
+    return Environment(
+        loader=PackageLoader(package),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
+
+
+@cache
+def _environment() -> Environment:
+    environment = html_templates(__package__)
     environment.filters |= {"as_cell": as_cell, "data_url": _data_url, "kind": lambda it: type(it).__name__}
     return environment
 

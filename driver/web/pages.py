@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import HTMLResponse
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment
 from markupsafe import Markup
 
 from ...core.bench.spec import duration_text
@@ -20,7 +20,7 @@ from ...core.ledger import RunKind, RunState
 from ..reports.api import document_of
 from ..reports.document import as_cell, state_badge
 from ..reports.fleet_report import read_fleet_report
-from ..reports.html import render_body, stylesheet
+from ..reports.html import html_templates, render_body, stylesheet
 from ..study.wording import counted, describe_time, printable
 from . import overview
 from .admission import device_choices
@@ -37,13 +37,7 @@ _FLEET_AGES_S = 600
 
 @cache
 def _templates() -> Environment:
-    environment = Environment(
-        loader=PackageLoader(__package__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    environment = html_templates(__package__)
     environment.filters |= {
         "as_cell": as_cell,
         "badge": state_badge,
