@@ -10,7 +10,7 @@ from ..core.engines.spec import Role
 from ..core.record import Config, ConfigValue
 from ..core.trial import Trial
 from .diagnosis import Finding, examine
-from .families import TOPOLOGY_ROLES, traits
+from .families import TOPOLOGY_ROLES, family_of, traits
 from .incumbent import closest, incumbent
 from .readings import highest_passing, lowest_failing
 from .situation import Situation
@@ -119,7 +119,9 @@ class History:
             if parent and winner:
                 loser = parent if winner is trial else trial
                 for change in self.changes(loser.config, winner.config):
-                    found[change.knob.flag, change.old, change.new].append(Duel(winner, loser))
+                    # A step of several families says nothing of those that came along.
+                    if trial.family in (None, family_of(change.knob)):
+                        found[change.knob.flag, change.old, change.new].append(Duel(winner, loser))
         return dict(found)
 
     def is_near(self, trial: Trial) -> bool:
