@@ -7,6 +7,7 @@ from ..core.record import Config
 from .advisor import Advice, Advisor
 from .candidates import Candidate, Tier, candidates
 from .history import History
+from .ladder import direction_of
 from .validator import Move, Rejection, Validator
 from .warm_start import towards_precedents
 
@@ -109,7 +110,21 @@ def _may_pay(history: History, advisor: Advisor, candidate: Candidate) -> bool:
     rivals = (trial for trial in history.finished if trial is not best and trial.state == "done")
     if all((history.topology(trial.config) != history.topology(best.config)) != reshapes for trial in rivals):
         return True
+    if _is_unexplored(history, candidate):
+        return True
     opinion = advisor.opinion(config)
     return opinion is not None and (
         opinion.chance >= RULED_OUT or advisor.is_blind_to(config, candidate.parent.config)
+    )
+
+
+def _is_unexplored(history: History, candidate: Candidate) -> bool:
+    """Whether no trial on this topology has moved the knob this way from the incumbent's value."""
+    best, knob, value = history.anchor.config, candidate.knob, history.space.value
+    here = value(best, knob.flag)
+    way = direction_of(knob, here, value(candidate.config, knob.flag))
+    return not any(
+        (there := value(trial.config, knob.flag)) != here and direction_of(knob, here, there) == way
+        for trial in history.finished
+        if trial.probes and history.replica(trial.config) == history.replica(candidate.config)
     )
