@@ -55,13 +55,13 @@ def looks(plan: ProbePlan, slo: Slo, scheduled: int) -> list[tuple[int, int]]:
     """Pairs of a count of leading requests, and the misses among them above which the probe stops.
 
     Misses come in runs, and a probe that passes can spend most of its allowance on one early burst. So the
-    bound starts at 70% of that allowance, far above a binomial one.
+    bound starts at 85% of that allowance, far above a binomial one.
     """
     if plan.stop == "never":
         return []
     allowed = misses_allowed(max(scheduled, plan.min_requests), slo)
     early = [
-        (int(share * scheduled), max(math.ceil(allowed * (0.7 + 0.4 * share)), _FEWEST_MISSES))
+        (int(share * scheduled), max(math.ceil(allowed * (0.85 + 0.2 * share)), _FEWEST_MISSES))
         for share in (_LOOKS if plan.stop == "sequential" else ())
     ]
     return [*((count, most) for count, most in early if most < allowed), (scheduled, allowed)]

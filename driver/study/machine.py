@@ -18,7 +18,7 @@ from .setup import Setup, latency_s
 from .state import StudyState, ended_run
 
 NODE_FAILURES_IN_A_ROW = 6
-EXTRA_ROUNDS = 2
+EXTRA_ROUNDS = 4
 SAFETY_MARGIN = 0.12
 """A safe rate that is further below the mean than this is worth the extra rounds."""
 WIDE_BRACKET = 1.03

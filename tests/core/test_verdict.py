@@ -147,7 +147,7 @@ def started(count, sent, missed):
     return make_outcomes(count, ttft_ms=[501] * missed + [100] * (count - missed), status=status)
 
 
-@pytest.mark.parametrize(("missed", "stops"), [(36, False), (37, True)])
+@pytest.mark.parametrize(("missed", "stops"), [(43, False), (44, True)])
 def test_the_sequential_rule_stops_a_probe_that_spends_its_misses_early(missed, stops):
     outcomes = started(1000, 50, missed)
     assert should_stop(SEQUENTIAL, SLO, outcomes, 50) == stops
