@@ -5,6 +5,7 @@ import subprocess
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 _MOUNT = 'mkdir -p "$0" && mount -t tmpfs -o size=8m tmpfs "$0" && cd "$PWD" && exec "$@"'
 
@@ -16,8 +17,8 @@ def on_small_disk(folder):
 
 @cache
 def can_mount():
-    with suppress(OSError):
-        return subprocess.run([*on_small_disk("/tmp"), "true"], capture_output=True).returncode == 0
+    with suppress(OSError), TemporaryDirectory() as folder:
+        return subprocess.run([*on_small_disk(folder), "true"], capture_output=True).returncode == 0
     return False
 
 
