@@ -193,4 +193,11 @@ def test_a_head_that_lacks_a_package_gets_it_and_old_calls_are_deleted(cluster, 
     monkeypatch.setattr(answer, "KEPT_S", 0)
     remote = JobsLedger(cluster.jobs_url, cluster.ledger_url)
     assert remote.risks() and "The head lacks tomli-w" in caplog.text
-    assert sum(job.submission_id.startswith(answer.JOB_PREFIX) for job in remote.head.api.jobs()) == 1
+
+    def calls():
+        jobs = (job.submission_id or "" for job in remote.head.api.jobs())
+        return {job for job in jobs if job.startswith(answer.JOB_PREFIX)}
+
+    earlier = calls()
+    assert earlier and JobsLedger(cluster.jobs_url, cluster.ledger_url).risks()
+    assert calls() and not calls() & earlier
