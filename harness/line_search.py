@@ -105,8 +105,9 @@ def is_inert(history: History, base: Base, knob: Knob, value: ConfigValue) -> bo
     if now is None or then is None or base.finding.probe is None or base.finding.probe.feasible:
         return False
     if knob.role == "concurrency" and metrics.running_max and base.finding.cause != "slots_full":
-        # A sampled gauge can miss a short queue, so a small limit is never taken for idle.
-        return metrics.running_max < min(FULL * now, now - 1) and then >= metrics.running_max
+        # A sampled gauge can miss a short queue or a short overlap, so a small limit is never taken for idle.
+        lower = min(now, then)
+        return metrics.running_max < min(FULL * lower, lower - 1)
     if knob.role == "token_budget" or knob.flag == "ubatch-size":
         # No step can hold more than a whole prompt for every slot.
         slots = history.space.role_value(base.config, "concurrency")

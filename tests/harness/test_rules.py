@@ -8,6 +8,7 @@ import pytest
 from fleettune.core.decisions import Stop, Wait
 from fleettune.core.engines.facts import Failure
 from fleettune.core.engines.spec import Role
+from fleettune.core.probe import EngineMetrics
 from fleettune.harness.decide import decide
 from fleettune.harness.diagnosis import Cause
 from fleettune.harness.families import FAMILIES, REMEDIES
@@ -159,6 +160,13 @@ def test_slow_decoding_on_a_cpu_goes_to_one_slot_first_and_skips_budgets_that_no
     now, _ = play(start, lambda at: 1 / at["parallel"], "decode")
     assert now.trials[1].config["parallel"] == 1
     assert not any(trial.config.keys() & {"batch-size", "ubatch-size"} for trial in now.trials)
+
+
+@pytest.mark.parametrize("seen", [1, 2])
+def test_fewer_slots_are_tried_though_the_gauge_never_caught_more_in_use(seen):
+    slow = probe(1.04, "decode", metrics=EngineMetrics(running_max=seen, waiting_max=0))
+    now = add(situation("llama-server", shape=SMOL, device=CPU), {}, probe(1), slow)
+    assert decide(now).config == {"parallel": 1}
 
 
 def test_llama_server_tunes_its_own_knobs():
