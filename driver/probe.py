@@ -22,6 +22,7 @@ from ..core.verdict import judge, misses_allowed
 from ..workers.load.exchange import describe
 from ..workers.load.player import play
 from ..workers.load.target import Api, Target
+from ..workers.load.vocabulary import with_whole_characters
 from .study.setup import MIN_LIFETIMES
 
 _DEFAULT_KEY_ENV = "OPENAI_API_KEY"
@@ -62,6 +63,7 @@ def probe_server(
     )
     schedule = traffic.schedule(plan)
     _check_listening(target)
+    target = with_whole_characters(target)
     for note in traffic.notes:
         progress(note)
     primers = f", after {len(schedule.primers):,} primers" if schedule.primers else ""

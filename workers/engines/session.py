@@ -18,6 +18,7 @@ from ...core.spec import Study
 from ...core.traces.workload import Workload
 from ...core.verdict import judge
 from ..load.player import Target, play
+from ..load.vocabulary import with_whole_characters
 from ..seat import Seat
 from .prepare import on_this_node
 from .scraper import Scraper, scrape
@@ -40,6 +41,7 @@ class EngineSession:
         self._space = Space(study, on_this_node(study, facts), workload.longest_request_tokens)
         self._config = self._space.canonical(config)
         self._server: Server | None = None
+        self._target: Target | None = None
         self._closed = threading.Event()
         self._must_relaunch = self._may_be_busy = False
 
@@ -49,6 +51,7 @@ class EngineSession:
             self._server.process.stop()
             self._seat.wait_until_free()
         self._must_relaunch = self._may_be_busy = False
+        self._target = None
         self._server = server = Server(self._seat, self._space, self._config, self._label)
         if failure := server.await_health(self._closed.is_set) or self._warm_up(server):
             return failure
@@ -95,9 +98,12 @@ class EngineSession:
         self, server: Server, schedule: Schedule, plan: ProbePlan, slo: Slo, scraper: Scraper | None = None
     ) -> Playback:
         spec, endpoint = self._study.engine, server.endpoint
+        self._target = self._target or with_whole_characters(
+            Target(endpoint.url, server.model_name, self._space.facts.vocab_size, spec.api, endpoint.api_key)
+        )
         playback = play(
             schedule,
-            Target(endpoint.url, server.model_name, self._space.facts.vocab_size, spec.api, endpoint.api_key),
+            self._target,
             plan,
             slo,
             spec.timeouts,

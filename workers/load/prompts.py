@@ -1,6 +1,7 @@
 """Request bodies. A token depends only on its position and its block's id, so no prompt is ever stored."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 import orjson
@@ -10,6 +11,7 @@ from ...core.schedule import Requests
 from .target import Target
 
 PIECE_TOKENS = 8192
+_MOST_IDS = 2**19
 
 # Each is one token, with a space before it, in the common vocabularies.
 _WORDS = """
@@ -33,7 +35,12 @@ _SPACED_WORDS = np.array([f" {word}".encode() for word in _WORDS], dtype=object)
 
 def plain_token_ids(vocab_size: int) -> range:
     """Tokenizers keep special tokens in their first thousand ids, or at the end beside the padding."""
-    return range(min(1000, vocab_size // 8), max(1, vocab_size * 9 // 10))
+    return range(min(1000, vocab_size // 8), max(1, min(vocab_size * 9 // 10, _MOST_IDS)))
+
+
+@lru_cache(maxsize=4)
+def _prompt_ids(vocab_size: int, avoided: frozenset[int]) -> NDArray[np.uint32]:
+    return np.array([each for each in plain_token_ids(vocab_size) if each not in avoided], np.uint32)
 
 
 def body_pieces(requests: Requests, index: int, target: Target, length: int) -> Iterator[bytes]:
@@ -46,7 +53,7 @@ def body_pieces(requests: Requests, index: int, target: Target, length: int) -> 
         "stream_options": {"include_usage": True},
     }
     chat = target.api == "chat"
-    ids = plain_token_ids(target.vocab_size)
+    ids = _prompt_ids(target.vocab_size, target.avoided_ids)
     piece = orjson.dumps(settings)[:-1]
     piece += b',"messages":[{"role":"user","content":"' if chat else b',"prompt":['
     for start in range(0, length, PIECE_TOKENS):
@@ -57,7 +64,7 @@ def body_pieces(requests: Requests, index: int, target: Target, length: int) -> 
         if chat:
             piece += b"".join(_SPACED_WORDS[draws % len(_WORDS)].tolist())
         else:
-            piece += orjson.dumps(draws % len(ids) + ids.start, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
+            piece += orjson.dumps(ids[draws % len(ids)], option=orjson.OPT_SERIALIZE_NUMPY)[1:-1]
     yield piece + (b'"}]}' if chat else b"]}")
 
 

@@ -22,6 +22,7 @@ class Target:
     vocab_size: int
     api: Api = "completions"
     api_key: str | None = field(default=None, repr=False)
+    avoided_ids: frozenset[int] = field(default=frozenset(), repr=False)
 
     def __post_init__(self) -> None:
         # Both go into the request's head, and neither is quoted back, since either may hold a secret.

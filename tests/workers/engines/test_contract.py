@@ -1,16 +1,20 @@
 """What every adapter must do. SGLang's launcher meets only the scripted server here."""
 
+import json
 import os
 from pathlib import Path
 
 import psutil
 import pytest
+from gguf import GGUFReader
+from gguf.vocab import bytes_to_unicode
 
 from fleettune.core.engines.facts import EngineInfo, Failure
 from fleettune.core.errors import InputError
 from fleettune.core.outcomes import Outcomes, Status
 from fleettune.core.probe import ProbePlan
-from fleettune.workers.gguf_build import DEMO_MODEL
+from fleettune.workers.gguf_build import DEMO_MODEL, demo_model
+from fleettune.workers.load.prompts import body_pieces, plain_token_ids
 from support.engines import VLLM_ON_A_CPU, make_study
 from support.sessions import own_node, scripted_study, stand_in_study
 
@@ -77,6 +81,22 @@ def test_launches_serves_and_leaves_nothing(kind, tmp_path, open_session):
     session.close()
     _, alive = psutil.wait_procs(started, timeout=10)
     assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_llama_server_gets_no_token_that_is_part_of_a_character(tmp_path, open_session):
+    study, node, *_ = adapter("llama-server", tmp_path)
+    session, space = open_session(study, node=node)
+    assert isinstance(session.launch(), EngineInfo)
+
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    vocabulary = GGUFReader(demo_model()).fields["tokenizer.ggml.tokens"].contents()
+    texts = [bytes(map(byte_of.get, token)).decode(errors="replace") for token in vocabulary]
+    whole = {token for token in plain_token_ids(space.facts.vocab_size) if "\ufffd" not in texts[token]}
+    assert len(whole) < len(plain_token_ids(space.facts.vocab_size))
+
+    requests = session._workload.schedule(ProbePlan(load=1)).requests
+    body = b"".join(body_pieces(requests, 0, session._target, 1_000_000))
+    assert set(json.loads(body)["prompt"]) == whole
 
 
 @pytest.mark.parametrize("kind", KINDS)
