@@ -1,5 +1,7 @@
 """The command line. Each module of `commands` adds its own, and imports what it needs when it is run."""
 
+import atexit
+import gc
 import importlib
 
 import typer
@@ -33,6 +35,8 @@ for module in _MODULES:
 
 
 def main() -> None:
+    # Collecting every imported object on the way out would take a fifth of a `status`.
+    atexit.register(gc.freeze)
     with exit_on_error():
         app(prog_name="fleettune")
 
