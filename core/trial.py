@@ -89,7 +89,7 @@ class Trial(Proposal):
 
     @property
     def likely_score(self) -> float:
-        """The middle of a bracket that was left wide, and else its score or 0. It steers, and is not reported."""
+        """The middle of a bracket that was left wide, and else its score or 0. It is never a reported score."""
         if self.search_end == "outclassed" and self.passed_rate and self.failed_rate:
             return math.sqrt(self.passed_rate * self.failed_rate) / self.gpus
         return self.request_rate_per_gpu or 0

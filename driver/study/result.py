@@ -235,9 +235,25 @@ def _caveats(state: StudyState, best: Trial | None, confirmation: Confirmation |
         if trial and trial.request_rate_per_gpu:
             limits = dict.fromkeys(end for end in ends or [trial.search_end] if end in _LOWER_BOUNDS)
             caveats += [f"Trial {trial.id} {_LOWER_BOUNDS[end]}." for end in limits]
+    caveats += not_ruled_out(state.trials, state.queued.study.search.tolerance)
     if confirmation and not confirmation.held_out:
         caveats.append("Confirmation replayed the search's own window, so it says less about other traffic.")
     return caveats
+
+
+def not_ruled_out(trials: list[Trial], tolerance: float) -> list[str]:
+    """Challengers that were cut short for a forecast which the search's leader did not live up to."""
+    leader = incumbent(trials, tolerance)
+    if not (leader and (score := leader.request_rate_per_gpu)):
+        return []
+    return [
+        f"Trial {trial.id} was not searched to the tolerance, and may beat trial {leader.id}'s {score:.3g} "
+        f"req/s per GPU: it holds between {trial.request_rate_per_gpu:.3g} and {bound:.3g}."
+        for trial in trials
+        # Confirmation measures the baseline in full.
+        if trial.search_end == "outclassed" and trial.id != leader.id and not trial.is_baseline
+        if (bound := (trial.failed_rate or 0) / trial.gpus) > score * (1 + tolerance)
+    ]
 
 
 def _conclusion(

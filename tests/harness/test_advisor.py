@@ -5,9 +5,11 @@ from functools import cache
 
 import pytest
 
+from fleettune.core.decisions import Stop
 from fleettune.core.sim.costs import Costs
 from fleettune.core.sim.engine import SimulatedEngine
-from fleettune.core.trial import Forecast
+from fleettune.core.trial import Forecast, Proposal
+from fleettune.driver.study.result import not_ruled_out
 from fleettune.driver.study.virtual import run_virtual
 from fleettune.harness import calibration
 from fleettune.harness.beliefs import Beliefs, Point
@@ -23,13 +25,13 @@ SLOWER = Costs(matmul_efficiency=0.5, step_s=0.002, kv_read_efficiency=0.65)
 
 
 @cache
-def studied(use_model):
+def studied(use_model, parallel=1):
     setup = simulated_setup(
         model="Qwen3-32B",
         engine={"config": {SEQS: 256}, "tune": {TP: [1, 2, 4], BUDGET: [512, 2048, 8192], SEQS: [16, 256]}},
         workload={"trace": {"request_rate": 2, "duration_s": 80, "prompt_tokens": 1500, "output_tokens": 60}},
         slo={"ttft_ms": 2500, "tpot_ms": 45},
-        search={"use_model": use_model, "tolerance": 0.02, "confirm_rounds": 2},
+        search={"use_model": use_model, "tolerance": 0.02, "confirm_rounds": 2, "parallel": parallel},
     )
 
     def engine(config, seed):
@@ -52,6 +54,35 @@ def test_it_reaches_as_good_a_config_as_the_rules_for_less():
     assert advised.best.proposer == "model"
     assert advised.best.request_rate_per_gpu > 0.97 * by_rules.best.request_rate_per_gpu
     assert cost(advised) < 0.8 * cost(by_rules)
+
+
+def test_it_advises_trials_that_run_side_by_side():
+    together, in_turn = studied(True, parallel=3)[1], studied(True)[1]
+    assert "model" in {trial.proposer for trial in together.trials}
+    assert len({trial.signature for trial in together.trials}) == len(together.trials)
+    assert together.best.request_rate_per_gpu > 0.97 * in_turn.best.request_rate_per_gpu
+
+
+def test_a_trial_is_named_if_it_was_cut_short_for_a_forecast_that_was_too_high():
+    setup = simulated_setup(
+        engine={"config": {SEQS: 2}, "tune": {SEQS: [2, 8, 16]}}, search={"tolerance": 0.02}
+    )
+
+    def strategy(situation):
+        hopeful = Forecast(rate=1000, deviation=0.1)
+        left = [{SEQS: 8}, {SEQS: 8, BUDGET: 4096}][len(situation.trials) - 1 :]
+        if not left:
+            return Stop(reason="validated", evidence="Scripted.")
+        config = situation.space.baseline | left[0]
+        return Proposal(config=config, reason="Scripted.", proposer="model", forecast=hopeful)
+
+    result = run_virtual(replace(setup, strategy=strategy))
+    _, cut_short, last = result.trials
+    assert (cut_short.search_end, result.best.id) == ("outclassed", last.id)
+    assert cut_short.failed_rate > 1.02 * last.passed_rate
+    (warning,) = [each for each in result.caveats if "may beat" in each]
+    assert warning.startswith("Trial 2 ") and warning.endswith(f"and {cut_short.failed_rate:.3g}.")
+    assert not_ruled_out(result.trials, tolerance=cut_short.failed_rate / last.passed_rate) == []
 
 
 def test_every_score_is_a_whole_probe_that_passed_and_the_winner_is_bisected():
