@@ -41,6 +41,8 @@ class Owner(Protocol):
     target: Target
     tls: ssl.SSLContext | None
     rows: list[Row]
+    held_up_until_s: float
+    """When the latest long gap between ticks ended."""
 
     def tick(self) -> float:
         """Sends whatever is due, and returns the time on the schedule's clock."""
@@ -61,6 +63,7 @@ class Exchange(asyncio.Protocol):
         self.reply = Reply(asked_tokens)
         self._owner = owner
         self._connecting: asyncio.Task[None] | None = None
+        self._dialled_s = math.inf
         self._transport: asyncio.Transport | None = None
         self._parser: httptools.HttpResponseParser | None = None
         self._lag_ms: float | None = None
@@ -74,7 +77,8 @@ class Exchange(asyncio.Protocol):
         self._connecting = asyncio.create_task(self._connect())
 
     async def _connect(self) -> None:
-        self._owner.tick()
+        self._dialled_s = self._owner.tick()
+        task = asyncio.current_task()
         host, port = self._owner.target.address
         try:
             await asyncio.get_running_loop().create_connection(lambda: self, host, port, ssl=self._owner.tls)
@@ -83,29 +87,38 @@ class Exchange(asyncio.Protocol):
             if self._lag_ms is not None:
                 self.end(Status.CLIENT_FAULT if ours else Status.ERROR, f"cannot connect: {describe(error)}")
         finally:
-            self._connecting = None
+            if self._connecting is task:
+                self._connecting = None
 
     def send(self, now_s: float) -> None:
         """Time spent waiting for the server to accept the connection is the server's, and is not lag."""
         self._lag_ms = (now_s - self.at_s) * 1000
         self._owner.rows.append(Row(self.request, Status.RUNNING, self._lag_ms))
-        if self._transport and now_s - self.at_s > CONNECT_AHEAD_S:
-            # We were held up, and the server may have given up on the idle connection meanwhile.
-            self._transport.set_protocol(asyncio.Protocol())
-            self._transport.abort()
-            self._transport = None
         if self._transport:
             self._write(self._transport)
         elif not self._connecting:
             self.connect()
 
     def _write(self, transport: asyncio.Transport) -> None:
+        if self._dialled_s < self._owner.held_up_until_s:
+            # The server may have given up on the idle connection while we were held up.
+            self._redial(transport)
+            return
         self._parser = httptools.HttpResponseParser(self)
         if not transport.is_closing():
             transport.write(self.payload)
         self.payload = b""
 
+    def _redial(self, transport: asyncio.Transport) -> None:
+        transport.set_protocol(asyncio.Protocol())
+        transport.abort()
+        self._transport = None
+        if self._connecting:
+            self._connecting.cancel()
+        self.connect()
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._owner.tick()
         self._transport = cast(asyncio.Transport, transport)
         if self._ended:
             self._transport.abort()

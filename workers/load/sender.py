@@ -49,6 +49,8 @@ class Sender:
         self.target = job.target
         self.tls = job.target.tls_context()
         self.rows: list[Row] = []
+        self.held_up_until_s = -math.inf
+        self._ticked_s = -math.inf
         self._job = job
         self._report = report
         self._built: deque[Exchange] = deque()
@@ -108,6 +110,9 @@ class Sender:
     def tick(self) -> float:
         # Every read calls this too, so a send never waits for a round of a thousand sockets.
         now_s = time.monotonic() - self._origin_s
+        if now_s - self._ticked_s > CONNECT_AHEAD_S:
+            self.held_up_until_s = now_s
+        self._ticked_s = now_s
         if now_s >= self._next_s:
             self._send_due(now_s)
         return now_s

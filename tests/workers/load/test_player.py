@@ -14,6 +14,7 @@ from fleettune.core.schedule import Schedule
 from fleettune.core.slo import Slo
 from fleettune.core.verdict import judge
 from fleettune.workers.load import sender
+from fleettune.workers.load.exchange import CONNECT_AHEAD_S, Exchange
 from fleettune.workers.load.player import Target, play
 from support.shared import shared_data
 from support.socket_server import (
@@ -202,6 +203,25 @@ def test_a_client_that_falls_behind_voids_the_probe(serve):
     assert probe.lag_ms.p99 > 500
     assert probe.failed == 0
     assert (playback.outcomes.ttft_ms >= playback.outcomes.lag_ms).all()
+
+
+@pytest.mark.parametrize("already_sent", [False, True])
+def test_a_hold_up_while_connecting_fails_no_request(serve, monkeypatch, already_sent):
+    connection_made = Exchange.connection_made
+
+    def held_up_once(exchange, transport):
+        monkeypatch.undo()
+        if already_sent:
+            time.sleep(CONNECT_AHEAD_S)
+            exchange._owner.tick()
+        time.sleep(1)
+        connection_made(exchange, transport)
+        exchange._owner.tick()
+
+    monkeypatch.setattr(Exchange, "connection_made", held_up_once)
+    server = serve(idle_s=0.6)
+    playback, _ = run(server, requests_at([0.5]), timeouts=Timeouts(stall_s=5, drain_s=5))
+    assert (playback.outcomes.status.tolist(), len(server.received)) == ([Status.COMPLETE], 1)
 
 
 def test_requests_running_at_the_deadline_are_accounted_for(serve):
