@@ -15,7 +15,7 @@ import pytest
 
 from fleettune.core.errors import FleettuneError, InputError
 from fleettune.driver.fleet import open_fleet
-from support.process_trees import survivors
+from support.process_trees import sockets_of, survivors
 from support.ray_cluster import TESTS, wait_for
 
 COMMAND = """
@@ -113,20 +113,17 @@ def test_it_keeps_to_loopback_and_wants_its_token(tmp_path):
         head = command.read("address")
         command.go()
         command.read("engine")
-        listening = [
-            connection.laddr.ip
-            for process in survivors(command.tree())
-            for connection in process.net_connections()
-            if connection.status == psutil.CONN_LISTEN
-        ]
-        assert listening
-        assert all(map(is_loopback, listening)), listening
-
         # Ray logs this between its look-up of the cloud and its one usage report.
         logs = Path(head["token"]).parent / "ray" / "session_latest" / "logs"
         wait_for(
             lambda: any("reporting is disabled" in log.read_text() for log in logs.glob("dashboard*.log"))
         )
+        listening = [
+            each.laddr.ip for each in sockets_of(command.tree()) if each.status == psutil.CONN_LISTEN
+        ]
+        assert listening
+        assert all(map(is_loopback, listening)), listening
+
         env = os.environ | {"RAY_AUTH_MODE": "disabled", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
         stranger = [sys.executable, "-c", STRANGER, head["address"]]
         refusal = subprocess.run(stranger, env=env, capture_output=True, text=True, timeout=120)

@@ -39,6 +39,26 @@ def survivors(watched):
     return [process for process in watched if is_alive(process)]
 
 
+def read_each(watched, read):
+    """`read(process)` by process. One that has ended since it was listed is left out."""
+    found = {}
+    for process in watched:
+        try:
+            found[process] = read(process)
+        except psutil.NoSuchProcess:
+            pass
+        except psutil.AccessDenied:
+            if is_alive(process):  # a zombie's files belong to root
+                raise
+    return found
+
+
+def sockets_of(watched):
+    return [
+        each for sockets in read_each(watched, psutil.Process.net_connections).values() for each in sockets
+    ]
+
+
 class Tenant:
     def __init__(self, seat):
         self.seat = seat

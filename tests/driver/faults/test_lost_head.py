@@ -1,9 +1,12 @@
 """SIGKILL of Ray's head. Each test needs a cluster of its own, and then another."""
 
+from contextlib import suppress
+
 import psutil
 import pytest
 
 from fleettune.workers.inventory import logical_devices
+from support.process_trees import read_each
 from support.ray_cluster import RayCluster, wait_for
 from support.rig import RUN_AGAIN, Rig, states
 
@@ -30,7 +33,8 @@ def test_the_study_is_resumed_on_a_new_head_that_has_no_node_yet(tmp_path, redis
             driver = rig.command("tune", rig.study(hardware={"gpu": None}))
             rig.paused_engine()
             for process in cluster.processes("head", "" if whole_host else "gcs_server"):
-                process.kill()
+                with suppress(psutil.NoSuchProcess):  # they take one another down
+                    process.kill()
             study = check_interrupted(rig, driver)
 
         with RayCluster(tmp_path, env={"FLEETTUNE_NODE_TYPES": "H100:1"}) as cluster:
@@ -48,8 +52,8 @@ def test_the_embedded_head(tmp_path, redis, monkeypatch):
         rig.pause_in_second_probe()
         driver = rig.command("tune", rig.study())
         rig.paused_engine()
-        tree = psutil.Process(driver.pid).children(recursive=True)
-        next(process for process in tree if process.name() == "gcs_server").kill()
+        names = read_each(psutil.Process(driver.pid).children(recursive=True), psutil.Process.name)
+        next(process for process, name in names.items() if name == "gcs_server").kill()
         study = check_interrupted(rig, driver)
         assert rig.command("resume", study.name).result()["state"] == "done"
         assert states(rig.check(logical_devices("H100:1"))[0]) == RUN_AGAIN

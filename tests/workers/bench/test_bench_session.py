@@ -2,7 +2,6 @@ import os
 import time
 from contextlib import closing, contextmanager
 
-import psutil
 import pytest
 
 from fleettune.core.bench.spec import Bench, Case
@@ -18,6 +17,7 @@ from support.bench_reports import l4
 from support.fake_nvml import GIB, Card, cards  # noqa: F401
 from support.gguf_files import write_gguf
 from support.llama_bench import HELP, calls
+from support.process_trees import processes, survivors
 
 pytestmark = pytest.mark.live
 
@@ -79,12 +79,10 @@ def test_a_timeout_ends_the_whole_tree(program):
     with running(program, "hang") as session:
         while not calls(program):
             time.sleep(0.05)
+        watched = processes(calls(program)[0]["pids"])
         session._timeout_s = 0.1
         assert finish(session).code == "TIMEOUT"
-        pids = calls(program)[0]["pids"]
-        assert not [
-            pid for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"
-        ]
+        assert survivors(watched) == []
 
 
 def test_a_gpu_run_is_pinned_and_watched(program, cards):  # noqa: F811

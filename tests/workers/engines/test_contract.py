@@ -16,6 +16,8 @@ from fleettune.core.probe import ProbePlan
 from fleettune.workers.gguf_build import DEMO_MODEL, demo_model
 from fleettune.workers.load.prompts import body_pieces, plain_token_ids
 from support.engines import VLLM_ON_A_CPU, make_study
+from support.process_trees import read_each, sockets_of, survivors
+from support.ray_cluster import wait_for
 from support.sessions import own_node, scripted_study, stand_in_study
 
 pytestmark = pytest.mark.live
@@ -59,14 +61,14 @@ def test_launches_serves_and_leaves_nothing(kind, tmp_path, open_session):
     assert isinstance(info, EngineInfo), info
     assert info.launch_s > 0 and info.warnings == [] and Path(info.log_path).exists()
     started = set(psutil.Process().children(recursive=True)) - before
-    sockets = [socket for process in started for socket in process.net_connections()]
     port = session._server.endpoint.port
-    assert {socket.laddr.ip for socket in sockets if socket.laddr.port == port} == {"127.0.0.1"}
+    assert {socket.laddr.ip for socket in sockets_of(started) if socket.laddr.port == port} == {"127.0.0.1"}
 
     config = space.changed(space.baseline, change)
     command = space.command(config)
     if kind not in ("command", "simulated"):
-        assert any(command[1:] == process.cmdline()[-len(command) - 5 : -6] for process in started)
+        running = read_each(started, psutil.Process.cmdline).values()
+        assert any(command[1:] == argv[-len(command) - 5 : -6] for argv in running)
 
     probe, rows = session.probe(ProbePlan(load=1, salt=1, stop="never"))
     outcomes = Outcomes.from_bytes(rows)
@@ -79,8 +81,7 @@ def test_launches_serves_and_leaves_nothing(kind, tmp_path, open_session):
         assert probe.metrics.prefill_ms > 0 and probe.metrics.prefix_hit_rate == 0
 
     session.close()
-    _, alive = psutil.wait_procs(started, timeout=10)
-    assert not [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+    wait_for(lambda: not survivors(started), 10)
 
 
 def test_llama_server_gets_no_token_that_is_part_of_a_character(tmp_path, open_session):

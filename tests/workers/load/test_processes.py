@@ -14,6 +14,7 @@ from fleettune.core.schedule import Schedule
 from fleettune.core.slo import Slo
 from fleettune.workers.load.host import processes_needed
 from fleettune.workers.load.player import Target, play
+from support.process_trees import read_each, survivors
 from support.socket_server import DONE, HANG, requests_at, text, wait_until
 
 CLIENT = """
@@ -46,15 +47,8 @@ def play_in_two(server, requests, **options):
 
 
 def senders_of(pid):
-    children = psutil.Process(pid).children()
-    return [child for child in children if is_alive(child) and "sender_process" in child.cmdline()[-1]]
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    commands = read_each(psutil.Process(pid).children(), psutil.Process.cmdline)
+    return [child for child, argv in commands.items() if argv and "sender_process" in argv[-1]]
 
 
 def test_only_a_heavy_schedule_needs_more_processes(monkeypatch):
@@ -115,4 +109,4 @@ def test_senders_end_with_a_killed_parent(serve):
         finally:
             client.kill()
     assert len(senders) == 2
-    wait_until(lambda: not any(map(is_alive, senders)))
+    wait_until(lambda: not survivors(senders))
