@@ -25,7 +25,7 @@ _names = count(1)
 
 
 def witnessed_document(witness, name, **sections):
-    """One trial of two short probes, which pass however slow the host is."""
+    """One trial of two loads, whose short probes pass however slow the host is."""
     document = slots_document(
         name=name,
         hardware={"gpu": "H100"},
@@ -122,4 +122,5 @@ def node_of(engine):
 
 
 def states(study):
-    return [(trial.state, len(trial.probes)) for trial in study.trials]
+    """With how many loads each trial probed. On a slow host, a probe may be void or too brief and repeated."""
+    return [(trial.state, len({probe.plan.load for probe in trial.probes})) for trial in study.trials]
