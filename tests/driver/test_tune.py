@@ -49,7 +49,8 @@ def stopped_in(trial, stop, *args):
 
 @pytest.mark.optin  # three starts of Ray; tests/driver/faults has both signals on a shared cluster
 def test_a_study_survives_ctrl_c_and_sigkill_and_leaves_nothing_running(tmp_path, home):
-    path = write_study(tmp_path, slots_document(budget={"trials": 3}))
+    # Eight slots hold a load near 7. With search.high under twice that, the study would stop at its ceiling.
+    path = write_study(tmp_path, slots_document(budget={"trials": 3}, search={"high": 32}))
     assert stopped_in("trial-1", signal.SIGINT, "tune", path) == 1
     wait_until(lambda: not processes_of(home))
     stopped_in("trial-3", signal.SIGKILL, "resume", "slots")
